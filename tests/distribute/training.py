@@ -3,13 +3,12 @@
 Each strategy runs the cases that tell most about it. With --all-cases it runs all of them.
 """
 
+import contextlib
 import dataclasses
 import functools
-import os
 import re
 import tempfile
 from collections.abc import Callable
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,6 +34,7 @@ class Case:
     noise: Callable | None = None
     table: Callable = tso.layers.Embedding
     head: Callable = keras.layers.Dense
+    head_input: tuple = (8,)
     native: bool = True
     by_place: bool = False
     tolerance: float = 1e-5
@@ -80,6 +80,9 @@ CASES = {
     "lookahead_of_stock": Case(lambda: ours.Lookahead(stock.SGD(0.1), 3)),
     "loss_scaling": Case(lambda: keras.mixed_precision.LossScaleOptimizer(adam())),
     "crossbar": Case(adam, head=tso.puma.Dense),
+    "crossbar_convolution": Case(
+        adam, head=functools.partial(tso.puma.Conv2D, kernel_size=(2, 4)), head_input=(2, 4, 1)
+    ),
     "gradient_noise": Case(adam, gradient_noise, by_place=True),
     "gradient_noise_on_stock": Case(lambda: stock.SGD(0.1), gradient_noise, by_place=True),
     "write_noise": Case(adam, lambda: tso.callbacks.WriteNoise(0.02, 1, seed=1), by_place=True),
@@ -93,6 +96,19 @@ def cases(usual, possible):
     return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 
+@contextlib.contextmanager
+def on_path(native):
+    """Unless `native`, turns the library off, and touches no other environment variable.
+
+    `mock.patch.dict` empties the environment for a moment. If a coordinator dispatches just then,
+    it misses TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE, and `join` returns before the steps end.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not native:
+            patch.setenv(SWITCH, "0")
+        yield
+
+
 class Run:
     """A model and its optimizer. `strategy` may be a `ClusterCoordinator`."""
 
@@ -103,7 +119,8 @@ class Run:
         self.strategy = strategy or tf.distribute.get_strategy()
         with self.strategy.scope():
             table, head = self.case.table(ROWS, 4, name="table"), self.case.head(2)
-            layers = [keras.Input([2], dtype="int32"), table, keras.layers.Flatten(), head]
+            shaped, flat = keras.layers.Reshape(self.case.head_input), keras.layers.Flatten()
+            layers = [keras.Input([2], dtype="int32"), table, shaped, head, flat]
             self.model, self.optimizer = keras.Sequential(layers), self.case.optimizer()
             if build and hasattr(type(self.optimizer), "build"):  # That saves a second trace.
                 self.optimizer.build(self.model.trainable_weights)
@@ -138,7 +155,7 @@ class Run:
         optimizer.apply_gradients(zip(gradients, variables))
 
     def _path(self):
-        return mock.patch.dict(os.environ, {} if self.case.native else {SWITCH: "0"})
+        return on_path(self.case.native)
 
     def loop(self, start=0, stop=STEPS):
         with self._path():
