@@ -3,7 +3,7 @@
 python -m examples.distributed_movielens                # a chief, two workers and two servers, here
 TF_CONFIG='{...}' python -m examples.distributed_movielens  # one task of a real cluster
 
-TensorFlow's servers listen on every interface and trust whoever connects: use a private network.
+TensorFlow's servers trust whoever connects, so keep a real cluster on a private network.
 """
 
 import contextlib
@@ -19,6 +19,8 @@ import time
 from typing import Any
 
 from absl import app, flags, logging
+
+from examples import private_network
 
 FLAGS = flags.FLAGS
 _LAUNCHED = "DISTRIBUTED_MOVIELENS_LAUNCHED"
@@ -97,6 +99,11 @@ def free_addresses(count: int) -> list[str]:
 
 def launch() -> int:
     """Runs each task in a process of its own, until the chief ends or another task fails."""
+    if not private_network.enter():
+        logging.warning(
+            "This system gives the cluster no network of its own, so until it stops, its servers "
+            "listen on every interface."
+        )
     chief, *others = free_addresses(5)
     cluster = {"chief": [chief], "worker": others[:2], "ps": others[2:]}
     command = [sys.executable, "-m", "examples.distributed_movielens", *sys.argv[1:]]
