@@ -15,7 +15,7 @@ class Reader {
  public:
   Reader(Context& context, int variables, bool sparse) : context_(context), count_(variables) {
     context.LockVariables(variables, sparse);
-    held_.reserve(context.inputs());
+    held_.reserve(context.inputs() + 1);
   }
 
   const Tensor& Variable() {
@@ -60,7 +60,7 @@ class Reader {
     return table;
   }
 
-  // These two complete the table that State() returned last.
+  // These complete the table that State() returned last.
   void SetIds(Table& table, const Tensor& ids) {
     Require(weights_->rank() > 0, "'", *table.name, "' is a scalar, and has no rows.");
     Require(ids.type() == TF_INT32 || ids.type() == TF_INT64, "Ids must be int32 or int64.");
@@ -69,12 +69,14 @@ class Reader {
     ids_ = &ids;
   }
 
+  void SetLookedUp(Table& table) {
+    const Tensor& rows = held_.emplace_back(context_.Output(0, ShapeOfRows(table)));
+    Require(rows.type() == weights_->type(), "`dtype` must be that of '", *table.name, "'.");
+    table.looked_up = rows.data<void>();
+  }
+
   void SetGradient(Table& table, const Tensor& gradient) {
-    std::vector<int64_t> expected = weights_->shape();
-    if (table.sparse) {
-      const std::vector<int64_t> batch = ids_->shape();
-      expected.insert(expected.erase(expected.begin()), batch.begin(), batch.end());
-    }
+    const std::vector<int64_t> expected = ShapeOfRows(table);
     if (gradient.shape() != expected) {
       Refuse("The gradient of `", *table.name, "` must have shape ", ShapeText(expected), ", got ",
              gradient.ShapeText(), ".");
@@ -92,6 +94,15 @@ class Reader {
   }
 
  private:
+  std::vector<int64_t> ShapeOfRows(const Table& table) const {
+    std::vector<int64_t> shape = weights_->shape();
+    if (table.sparse) {
+      const std::vector<int64_t> batch = ids_->shape();
+      shape.insert(shape.erase(shape.begin()), batch.begin(), batch.end());
+    }
+    return shape;
+  }
+
   static Array Stored(const Tensor& tensor, const Table& table, bool per_row) {
     const TF_DataType type = tensor.type();
     const bool narrow = !table.precise && !per_row && (type == TF_HALF || type == TF_BFLOAT16);
@@ -233,6 +244,21 @@ class CatchUpOp {
   int threads_;
 };
 
+// Exact mode: catches up the rows of `ids`, and returns each while it is in the cache.
+class LookUpOp : CatchUpOp {
+ public:
+  explicit LookUpOp(const Attributes& attributes) : CatchUpOp(attributes) {}
+
+  void Compute(Context& context) const {
+    Reader reader(context, variables_, /*sparse=*/true);
+    Ledger ledger;
+    Table table = Read(reader, ledger);
+    reader.SetIds(table, reader.Input(3));
+    reader.SetLookedUp(table);
+    CatchUp(table);
+  }
+};
+
 // Exact mode: a whole step on one table, under one lock. It also visits the rows whose turn it is,
 // so that none is older than the history.
 class ApplyExactOp : CatchUpOp {
@@ -285,6 +311,15 @@ const Registration<CatchUpOp> kCatchUp({
     {},
     {"N: int >= 4", "M: int >= 0", "table: string", "mover: int >= -1", "scale: int >= -1",
      "threads: int"},
+    /*stateful=*/true,
+});
+
+const Registration<LookUpOp> kLookUp({
+    "TsoLookUp",
+    {"state: N * resource", "rates: double", "nodes: double", "epsilon: double", "ids: M * int64"},
+    {"rows: dtype"},
+    {"N: int >= 4", "M: int >= 1", "dtype: {float, double}", "table: string", "mover: int >= -1",
+     "scale: int >= -1", "threads: int"},
     /*stateful=*/true,
 });
 

@@ -70,6 +70,7 @@ class Worker {
     const int64_t* const ids = groups_.ids.data();
     const uint32_t* const positions = groups_.positions.data();
     const T* const gradient = static_cast<const T*>(table_.gradient);
+    T* const looked_up = static_cast<T*>(table_.looked_up);
     const int64_t bytes = width * sizeof(T), lines = (bytes + kLine - 1) / kLine;
     const int64_t ahead = std::clamp<int64_t>(kLinesAhead / (lines * table_.array_count), 1, 32);
     const auto next_gradient = [&](int64_t at) {
@@ -89,6 +90,10 @@ class Worker {
         }
       }
       Update(ids[i], ids[i] * width, width, g);
+      for (; looked_up && at < groups_.ends[i]; ++at) {
+        if (at + ahead < size) Fetch<1>(looked_up + positions[at + ahead] * width, bytes);
+        std::copy_n(row_.w, width, looked_up + positions[at] * width);
+      }
     }
   }
 

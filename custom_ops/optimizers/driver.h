@@ -31,6 +31,7 @@ struct Table {
   double decay = 0;  // The share of a weight that this step's weight decay takes.
 
   const void* gradient = nullptr;
+  void* looked_up = nullptr;  // In place of a gradient: gets the weights of each of `ids`.
   bool sparse = false;
   Ids ids;                      // The rows of a sparse step,
   int64_t first = 0, last = 0;  // or the range [first, last) of a dense one.

@@ -109,9 +109,25 @@ class Trial {
     Refuse("The id ", id, " was accepted.");
   }
 
+  void LookUp(int threads) {
+    Draw();
+    std::vector<T> rows(ids_.size() * c_.width);
+    std::vector<double> expected;
+    for (const int64_t id : ids_) {
+      const auto row = expected_[0].begin() + id * c_.width;
+      expected.insert(expected.end(), row, row + c_.width);
+    }
+    Table table = table_;
+    table.ids = {ids_.data(), static_cast<int64_t>(ids_.size()), true};
+    table.looked_up = rows.data();
+    Apply({nullptr, nullptr, 0, false, threads}, {table});
+    Compare(rows, expected, 1e-12, c_.width);
+  }
+
   // Returns the weights.
   std::vector<T> Check(int threads) {
     if (c_.exact) {
+      if (table_.sparse) LookUp(threads);
       Table all = table_;
       all.sparse = false;
       Apply({nullptr, nullptr, 0, false, threads}, {all});

@@ -194,3 +194,50 @@ def test_a_scatter_lands_on_caught_up_rows():
         yield model.get_weights()
 
     compare(story)
+
+
+def _in_a_loop(layer, ids):
+    def body(i, total):
+        return i + 1, total + layer(ids + i)
+
+    return tf.while_loop(lambda i, _: i < 2, body, [0, layer(ids)])[1]
+
+
+LOOKUPS = {
+    "twice": lambda layer, ids: layer(ids) * layer(ids + 1),
+    "nested": lambda layer, ids: tf.function(layer, autograph=False)(ids),
+    "branch": lambda layer, ids: tf.cond(ids[0] > 0, lambda: layer(ids), lambda: tf.ones([3, 4])),
+    "loop": _in_a_loop,
+    "gathered": lambda layer, ids: tf.gather(layer(ids), [2, 2, 0]),
+    "recomputed": lambda layer, ids: tf.recompute_grad(lambda x: x * layer(ids))(tf.ones([])),
+}
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.sampled
+def test_the_fused_lookup_has_the_gradient_of_a_gather(native, lookup, traced):
+    def story(model):
+        layer, optimizer = model.get_layer("table"), model.optimizer
+        optimizer.build([layer.embeddings])
+
+        def step(ids):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(LOOKUPS[lookup](layer, ids) ** 2)
+            gradient = tape.gradient(loss, layer.embeddings)
+            optimizer.apply_gradients([(gradient, layer.embeddings)])
+            return loss, tf.convert_to_tensor(gradient), isinstance(gradient, tf.IndexedSlices)
+
+        step = tf.function(step, autograph=False) if traced else step
+        for ids in ([3, 9, 3], [20, 21, 22], [9, 3, 20]):
+            yield [np.float32(found) for found in step(tf.constant(ids))]
+
+    compare(story)
+
+
+def test_a_traced_lookup_is_one_op(native):
+    model = recommender(layer=tso.layers.Embedding)
+    exact().build(model.trainable_variables)
+    graph = tf.function(model).get_concrete_function(ALL_IDS).graph
+    kinds = [op.type for op in graph.get_operations()]
+    assert kinds.count("TsoLookUp") == 1 and not {"TsoCatchUp", "ResourceGather"} & set(kinds)

@@ -110,6 +110,8 @@ def _look_up(table: Any, ids: tf.Tensor) -> tf.Tensor:
         elif ledger and is_sharded(table):
             ledger.catch_up(ids[(ids >= start) & (ids < start + part.shape[0])] - start)
         elif ledger:
+            if (rows := ledger.look_up(ids)) is not None:
+                return rows
             ledger.catch_up(ids)
         start += part.shape[0]
     with unannounced():

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute import beside, copies, local, on_server
+from tf_sparse_optim._host.gathering import differentiate_as_gather, show_to_tapes
 from tf_sparse_optim._host.keras_api import path_of
 from tf_sparse_optim._host.servers import near, taking_turns
 from tf_sparse_optim._host.tracing import in_xla
@@ -30,6 +31,8 @@ from tf_sparse_optim.optimizers._core.paths import Step, Target, Tensors, update
 _DECAY_THEN, _DECAY_AT_SUMS, _SUMS = range(3)
 
 _SWEEP_ELEMENTS = 2**22  # The TensorFlow path settles a table in blocks, to bound its memory.
+
+differentiate_as_gather("TsoLookUp")
 
 
 class _Copy(NamedTuple):
@@ -131,6 +134,17 @@ class Ledger:
             self._visit(copy, Rows())
         for variable in (copy.stamps, copy.history, copy.clock):
             Rows().fill(variable, 0)
+
+    def look_up(self, ids: tf.Tensor) -> tf.Tensor | None:
+        """Catches up a vector of ids in place and returns their rows, if one native op can."""
+        copy = self._copy()
+        table, ops = copy.arrays[0], kernels(copy.stamps)
+        if ops is None:
+            return None
+        show_to_tapes(table)
+        rows = ops.tso_look_up(**self._native_arguments(copy, ids), dtype=table.dtype)
+        rows.set_shape(ids.shape.concatenate(table.shape[1:]))
+        return rows
 
     def peek(self, ids: tf.Tensor) -> tf.Tensor:
         """The caught-up rows for a vector of ids, leaving the table as it is."""
