@@ -10,10 +10,14 @@ def saved(tmp_path):
     def read(solver):
         path = tf.train.Checkpoint(solver=solver).write(str(tmp_path / "state"))
         reader = tf.train.load_checkpoint(path)
-        return {
+        found = {
             name: np.asarray(reader.get_tensor(name)).tolist()
             for name in reader.get_variable_to_shape_map()
         }
+        for name in [name for name in found if name.endswith("_ids")]:  # A hash table has no order.
+            entries = found.pop(name.replace("_ids", "_entries"))
+            found[name] = sorted(zip(found[name], entries, strict=True))
+        return found
 
     return read
 

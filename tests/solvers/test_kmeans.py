@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -172,3 +174,13 @@ def test_inertia_on_fashion_mnist_is_within_two_percent_of_scikit_learn():
     points = fashion_mnist_data.load()[1][0].reshape(-1, 784) / np.float32(255)
     theirs = cluster.MiniBatchKMeans(50, random_state=0).fit(points).inertia_
     assert MiniBatchKMeans(50).fit(points, verbose=False).inertia_ <= 1.02 * theirs
+
+
+@pytest.mark.parametrize("init", ["random", np.eye(3)], ids=["drawn", "given"])
+def test_a_deep_copy_trains_by_itself(saved, init):
+    x = np.random.default_rng(0).normal(size=(40, 3))
+    model = MiniBatchKMeans(3, init=init, distance="cosine").partial_fit(x)
+    before, twin = saved(model), copy.deepcopy(model)
+    twin.partial_fit(x + 1)
+    assert saved(model) == before
+    assert saved(twin) == saved(model.partial_fit(x + 1)) != before

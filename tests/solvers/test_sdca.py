@@ -1,4 +1,6 @@
+import copy
 import functools
+import pickle
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
@@ -195,6 +197,8 @@ def test_a_warm_start_may_change_penalties_weights_and_add_rows(restore):
     first = SDCA(WIDTH).fit(x[:30], y[:30], np.full(30, 9.0), verbose=False)
     model = restore(first, SDCA(WIDTH, l1=1.0, l2=3.0))
     assert model.duality_gap(x, y, None, weights) == np.inf
+    with pytest.raises(ValueError, match="these penalties"):
+        model.duality_gap()
     model.fit(x, y, weights, warm_start=True, verbose=False)
     above, best = excess(model, "logistic", 1.0, 3.0)
     assert above <= model.duality_gap() <= 1e-4 * best
@@ -256,6 +260,34 @@ def test_bad_data_is_named_and_changes_nothing(saved):
     with pytest.raises(ValueError, match="each of the 2 examples"):
         model.fit([[1.0, 0.0]], [0], warm_start=True)
     assert saved(model) == before
+
+
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_a_dataset_that_is_bad_only_as_a_whole_changes_nothing(saved, warm_start):
+    x, y, _ = problem()
+    model = SDCA(WIDTH).fit(x, y, tol=0.1, verbose=False)
+    before, whole = saved(model), batches(x, y, IDS)
+    for dataset, message in [
+        (whole.unbatch().shuffle(EXAMPLES, seed=0).batch(28, drop_remainder=True), "remainder"),
+        (whole.repeat(2), "must not repeat"),
+        (batches(x, y, IDS % 16), "other features"),
+        (batches(x, np.where(IDS < 16, y, y > 0), IDS), "labels"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.fit(dataset, warm_start=warm_start, verbose=False)
+        assert saved(model) == before
+
+
+def test_a_deep_copy_trains_by_itself(saved):
+    x, y, _ = problem()
+    model = SDCA(WIDTH, l1=0.1, l2=2, num_shards=2).fit(x[:30], y[:30], tol=0.1, verbose=False)
+    before, twin = saved(model), copy.deepcopy(model)
+    assert (twin.n_iter_, twin.duality_gap()) == (model.n_iter_, model.duality_gap())
+    twin.partial_fit(x, y, IDS)
+    assert saved(model) == before
+    np.testing.assert_array_equal(coefficients(twin), coefficients(model.partial_fit(x, y, IDS)))
+    with pytest.raises(TypeError, match="tf.train.Checkpoint"):
+        pickle.dumps(model)
 
 
 def test_bad_arguments_are_named():

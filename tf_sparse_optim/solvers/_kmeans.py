@@ -31,12 +31,13 @@ from tf_sparse_optim.solvers._fitting import (
     stream,
     value_errors,
 )
+from tf_sparse_optim.solvers._solver import Solver
 
 SAMPLE, START, ORDER, RESEED = range(4)  # The random streams.
 CHUNK = 2**22  # The most numbers in one product of points and centres, outside training.
 
 
-class MiniBatchKMeans(tf.Module):
+class MiniBatchKMeans(Solver):
     """Clusters points batch by batch.
 
     Each point goes to its nearest centre. A centre with count `n` that receives `k` points then
@@ -82,7 +83,18 @@ class MiniBatchKMeans(tf.Module):
         dtype: str = "float32",
         seed: int = 0,
     ) -> None:
-        super().__init__(name="kmeans")
+        def construct(blank: Any) -> None:
+            MiniBatchKMeans.__init__(
+                blank,
+                num_clusters,
+                init=self._method or self._given,
+                distance=distance,
+                reseed_after=reseed_after,
+                dtype=dtype,
+                seed=seed,
+            )
+
+        super().__init__("kmeans", construct)
         self._clusters = count = arguments.integer("num_clusters", num_clusters, at_least=1)
         distances = ("squared_euclidean", "cosine")
         self._cosine = arguments.choice("distance", distance, distances) == "cosine"

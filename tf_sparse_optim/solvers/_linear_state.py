@@ -1,5 +1,7 @@
 """What SDCA remembers, and how a batch takes its part out and puts it back."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -38,7 +40,7 @@ class LinearState(tf.Module):
         self.duals = DualTable([shard.device for shard in shards])
         self.steps = state(0, tf.int64, "steps")
         self.lowest_label = state(1, tf.float64, "lowest_label")
-        # The last duality gap measured, its lower bound on the optimum, and the steps then.
+        # The last duality gap measured, its lower bound on the optimum, and `SDCA._stamp` then.
         self.gap = state([0, 0, -1], tf.float64, "gap")
 
     def clear(self) -> None:
@@ -48,6 +50,19 @@ class LinearState(tf.Module):
             self.duals.clear()
             self.steps.assign(0)
             self.lowest_label.assign(1)
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Keeps a copy of the state meanwhile. A KeyboardInterrupt leaves what was learned."""
+        variables = [*self.sums.variables, self.steps, self.lowest_label, self.gap]
+        values, duals = [variable.read_value() for variable in variables], self.duals.export()
+        try:
+            yield
+        except Exception:
+            for variable, value in zip(variables, values):
+                variable.assign(value, read_value=False)
+            self.duals.load(duals)
+            raise
 
     def gather(self, features: Features) -> tf.Tensor:
         return Shards(self.sums).gather(features.ids)
@@ -103,5 +118,6 @@ class LinearState(tf.Module):
         if seen != (known := int(self.duals.size())):
             raise ValueError(
                 f"The duality gap needs each of the {known} examples trained on so far exactly "
-                f"once, under the same id, but the data holds {seen} of them."
+                f"once, under the same id, but the data holds {seen} of them. A dataset must not "
+                "repeat, drop a remainder, or use an id for two examples."
             )

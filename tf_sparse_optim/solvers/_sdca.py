@@ -1,6 +1,7 @@
 """Stochastic dual coordinate ascent for sparse linear models."""
 
 import warnings
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,10 +15,11 @@ from tf_sparse_optim.solvers._batch import Data, Features
 from tf_sparse_optim.solvers._fitting import Epochs, require_finite, stream, value_errors
 from tf_sparse_optim.solvers._linear_state import LinearState, Part
 from tf_sparse_optim.solvers._losses import LOSSES
+from tf_sparse_optim.solvers._solver import Solver
 from tf_sparse_optim.solvers._sweep import Batch, Objective, choose_order, relative_gap
 
 
-class SDCA(tf.Module):
+class SDCA(Solver):
     """A linear model trained by stochastic dual coordinate ascent. It minimizes
 
         sum_i weight_i * loss(y_i, x_i . w) + l1 * |w|_1 + l2 / 2 * |w|^2
@@ -72,7 +74,19 @@ class SDCA(tf.Module):
         num_shards: int = 1,
         seed: int = 0,
     ) -> None:
-        super().__init__(name="sdca")
+        def construct(blank: Any) -> None:
+            SDCA.__init__(
+                blank,
+                *(num_features, loss, l1, l2),
+                fit_intercept=fit_intercept,
+                intercept_scaling=intercept_scaling,
+                adaptive=adaptive,
+                num_loss_partitions=num_loss_partitions,
+                num_shards=num_shards,
+                seed=seed,
+            )
+
+        super().__init__("sdca", construct)
         self._num_features = arguments.integer("num_features", num_features, at_least=1)
         self._objective = Objective(
             LOSSES[arguments.choice("loss", loss, LOSSES)],
@@ -105,8 +119,8 @@ class SDCA(tf.Module):
 
         Args:
             x: The features, whose rows get the ids 0, 1, 2 and so on. Or a `tf.data.Dataset` of
-                batches `(x, y, ids)` or `(x, y, ids, sample_weight)`, which is read once to check
-                it and then twice an epoch, to train and to measure the gap. Shuffle it before
+                batches `(x, y, ids)` or `(x, y, ids, sample_weight)`, which is read twice an epoch,
+                to train and to measure the gap. It must hold each example once. Shuffle it before
                 batching: batches that stay the same can need many times the epochs.
             y: The labels, unless `x` is a dataset.
             sample_weight: A weight of at least 0 for each example.
@@ -173,9 +187,12 @@ class SDCA(tf.Module):
             relative: Whether to bound the distance as a share of the optimum.
         """
         if x is None:
-            gap, bound, steps = self._state.gap.numpy().tolist()
-            if steps != self._state.steps.numpy():
-                raise ValueError("The gap is known only after `fit`. Pass the training data.")
+            gap, bound, stamp = self._state.gap.numpy().tolist()
+            if stamp != self._stamp():
+                raise ValueError(
+                    "The gap is known only after `fit` with this loss and these penalties. Pass "
+                    "the training data."
+                )
         else:
             with value_errors():
                 if isinstance(x, tf.data.Dataset):
@@ -228,6 +245,16 @@ class SDCA(tf.Module):
         layer.set_weights([self.coef_[:, None], np.array([self.intercept_])])
         return layer
 
+    def _stamp(self) -> float:
+        """What a gap is true for: the steps so far, plus a fraction that marks the objective."""
+        objective = (
+            self._objective.loss.name,
+            self._objective.l1,
+            self._objective.l2,
+            self._constant,
+        )
+        return int(self._state.steps) + zlib.crc32(repr(objective).encode()) / 2**32
+
     def _features(self, blocks: tuple) -> Features:
         return _batch.to_features(blocks, self._num_features, self._constant)
 
@@ -255,17 +282,17 @@ class SDCA(tf.Module):
         self._state.write(data, batch.features, change, add=True, steps=1)
         return tf.reduce_sum(before.losses)
 
-    def _totals(self, data: Data, fresh: bool) -> tf.Tensor:
-        batch, part = self._open(data, fresh)
+    def _totals(self, data: Data) -> tf.Tensor:
+        batch, part = self._open(data)
         _, gaps, bounds = self._objective.measure(batch, part.sums, part.duals)
         totals = [tf.reduce_sum(gaps), tf.reduce_sum(bounds), part.seen, tf.size(gaps)]
         return tf.stack([tf.cast(total, tf.float64) for total in totals])
 
-    def _measure(self, batches: Iterable[Data], fresh: bool = False) -> tuple[float, float]:
+    def _measure(self, batches: Iterable[Data]) -> tuple[float, float]:
         """Checks all the data, and returns its gap and a lower bound on the optimum."""
-        totals = sum((self._traced_totals(data, fresh).numpy() for data in batches), np.zeros(4))
+        totals = sum((self._traced_totals(data).numpy() for data in batches), np.zeros(4))
         gap, bound, seen, examples = totals.tolist()
-        self._require_whole(int(examples), int(seen), fresh)
+        self._require_whole(int(examples), int(seen), fresh=False)
         return gap, bound
 
     def _require_whole(self, examples: int, seen: int, fresh: bool) -> None:
@@ -284,18 +311,18 @@ class SDCA(tf.Module):
         )
 
     def _fit_dataset(self, dataset: tf.data.Dataset, epochs: Epochs, fresh: bool) -> None:
-        self._measure(dataset, fresh)
-        if fresh:
-            self._state.clear()
-
         def epoch() -> tuple[float, float]:
             for data in dataset:
                 self._traced_step(data)
             gap, bound = self._measure(dataset)
-            self._state.gap.assign([gap, bound, self._state.steps.numpy()])
+            self._state.gap.assign([gap, bound, self._stamp()])
             return (relative_gap(gap, bound),) * 2
 
-        self.n_iter_ = epochs.run(epoch, "relative_gap")
+        # No check beforehand would do: a dataset may hold other examples in each epoch.
+        with self._state.undone_on_error():
+            if fresh:
+                self._state.clear()
+            self.n_iter_ = epochs.run(epoch, "relative_gap")
 
     def _fit_arrays(self, data: Data, epochs: Epochs, fresh: bool) -> None:
         """The data is one batch, whose state stays out of the tables until the last epoch ends."""
@@ -318,4 +345,4 @@ class SDCA(tf.Module):
             done, part, measures = progress
             if done:
                 self._state.write(data, batch.features, part, add=False, steps=done, clear=fresh)
-                self._state.gap.assign([*measures.totals(), self._state.steps.numpy()])
+                self._state.gap.assign([*measures.totals(), self._stamp()])
