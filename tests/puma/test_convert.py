@@ -6,6 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.reference import crossbar as reference
+from tests.support import KERAS_3
 from tf_sparse_optim import puma
 
 keras = tf.keras
@@ -68,6 +69,51 @@ def test_digital_layers_are_copied_and_named():
     assert_allclose(chip(X), model(X), atol=2e-3)
 
 
+class Pair(layers.Layer):
+    def __init__(self, on_chip=False, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.second = layers.Dense(6), (puma if on_chip else layers).Dense(6)
+
+    def call(self, inputs):
+        return self.second(self.first(inputs))
+
+
+def frozen(model):
+    trainable = set(map(id, model.trainable_weights))
+    return [id(weight) not in trainable for weight in model.weights]
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay digital")
+def test_what_is_frozen_inside_a_layer_stays_frozen_and_in_its_place():
+    pair, shared = Pair(), layers.Dense(6)
+    model = stack(pair, stack(shared), stack(shared, layers.Dense(2)))
+    pair.first.trainable = shared.trainable = False
+    if KERAS_3:
+        pair.second.bias.trainable = False
+    chip = puma.convert(model)
+    assert_allclose(chip(X), model(X), atol=2e-3)
+    assert frozen(chip) == frozen(model) and sum(frozen(chip)) >= 4
+
+
+def test_an_activation_with_weights_is_copied():
+    model = stack(layers.Dense(3, activation=layers.PReLU("random_normal")))
+    expected = model(X)
+    chip = puma.convert(model)
+    assert_allclose(chip(X), expected, atol=1e-3)
+    chip.set_weights([0 * weight for weight in chip.get_weights()])
+    assert_array_equal(model(X), expected)
+
+
+def test_what_a_wrapper_hides_is_named():
+    shared, inputs = layers.Dense(3, name="shared"), keras.Input([2, 3])
+    model = keras.Model(inputs, layers.TimeDistributed(shared, name="each")(shared(inputs)))
+    with pytest.warns(UserWarning) as heard:
+        puma.convert(model)
+    assert any("['shared', 'each'] share weights" in str(each.message) for each in heard)
+    with pytest.warns(UserWarning, match="crossbar layers in it, which keep their design"):
+        puma.convert(stack(Pair(on_chip=True)))
+
+
 @pytest.mark.filterwarnings("ignore:These layers stay digital")
 @pytest.mark.parametrize("mode", ["multi_hot", "tf_idf"])
 def test_an_adapted_vocabulary_is_copied(mode):
@@ -108,9 +154,14 @@ def test_convert_refuses_what_it_cannot_do():
     class Subclassed(keras.Model):
         pass
 
+    class Scaled(keras.Sequential):
+        def call(self, inputs):
+            return 10 * super().call(inputs)
+
     model = stack(layers.Dense(2, name="dense"), layers.ReLU(name="relu"))
-    with pytest.raises(TypeError, match="Sequential or Functional"):
-        puma.convert(Subclassed())
+    for subclassed in (Subclassed(), Scaled([keras.Input([6]), layers.Dense(2)])):
+        with pytest.raises(TypeError, match="Sequential or Functional"):
+            puma.convert(subclassed)
     with pytest.raises(ValueError, match="no weights yet"):
         puma.convert(keras.Sequential([layers.Dense(2)]))
     with pytest.raises(ValueError, match="no layer named 'dens'"):
@@ -190,6 +241,17 @@ def test_validate_samples_the_patches_of_a_convolution():
     # One of 12 patches has a sum above 1, in one of its 2 arrays and 2 cycles.
     report = puma.validate(stack(conv, shape=x.shape[1:]), x, print_fn=None)
     assert report["conv"] == {"error": 0.5, "clipped": 1 / 48}
+
+
+def test_a_stateful_model_is_counted_for_one_example_and_keeps_its_state():
+    recurrent = layers.SimpleRNN(2, stateful=True)
+    model = keras.Sequential(
+        [keras.Input([3, 2], batch_size=40), puma.Dense(4, name="dense"), recurrent]
+    )
+    model(X.reshape(40, 3, 2))
+    before = recurrent.states[0].numpy()
+    assert puma.summary(model, print_fn=None)["dense"]["products"] == 3
+    assert_array_equal(recurrent.states[0].numpy(), before)
 
 
 def test_summary_counts():

@@ -127,6 +127,29 @@ def test_gradients_are_straight_through(path):
     assert_array_equal(layer.get_weights()[0], kernel)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(("kind", "sizes"), [("Dense", [3]), ("Conv2D", [3, 2])])
+@pytest.mark.sampled
+def test_a_gradient_penalty_has_the_stock_gradient(kind, sizes, traced):
+    x = tf.constant(normal(2, 3, 3, 4))
+    ours, theirs = (
+        built(getattr(module, kind)(*sizes, activation="tanh"), x)
+        for module in (puma, keras.layers)
+    )
+    ours.set_weights(theirs.get_weights())
+
+    def of_penalty(layer):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                outputs = layer(x)
+            penalty = tf.reduce_sum(inner.gradient(outputs, x) ** 2)
+        return outer.gradient(penalty, layer.kernel)
+
+    found = (tf.function(of_penalty, autograph=False) if traced else of_penalty)(ours)
+    assert_allclose(found, of_penalty(theirs), atol=5e-3)
+
+
 @pytest.mark.parametrize("crossbar", [NOISY, FIXED])
 def test_a_bad_example_is_nan_and_spoils_no_other(path, crossbar):
     x = normal(5, 4, 4, 2)

@@ -15,6 +15,7 @@ from tests.support import (
     assert_close,
     assert_same,
     dense,
+    state,
     stepper,
     stock,
     values,
@@ -173,6 +174,22 @@ def test_weights_that_someone_sets_go_into_the_slices(path):
             moved += 1
         assert_same(variables, wanted)
         assert_same([optimizer.sliced_weights(each).read() for each in variables[:2]], wanted[:2])
+
+
+def test_a_fixed_range_overrules_a_restored_one(path):
+    problem = Binary()
+    variables = problem.variables()
+    first, second = (SlicedTraining(SparseSGD(0.25), weight_range=r, seed=0) for r in (8, 64))
+    problem.train(1, stepper(first, variables, "eager"))
+    second.build(variables)
+    second.set_weights(values(state(first)))
+    before = values(variables)
+    stepper(second, variables, "eager")(
+        [([3], np.zeros((1, 7), "f")), *(np.zeros_like(w) for w in before[1:])]
+    )
+    for each, old in zip(variables[:2], before):
+        assert second.sliced_weights(each).weight_range == 64
+        assert_allclose(each.numpy(), old, atol=64 / 2**16)
 
 
 def test_an_outer_average_sees_what_a_resolution_does_to_idle_rows():

@@ -10,10 +10,14 @@ _OBJECTS = ("activation", "_initializer", "_regularizer", "_constraint")
 
 
 def is_graph(layer: Any) -> bool:
-    """Whether this is a Sequential or Functional model."""
+    """Whether this is a Sequential or Functional model, whose graph is all that it computes."""
+    caller = next((cls for cls in type(layer).__mro__ if "call" in vars(cls)), object)
     # Private: neither Keras exports its Functional class.
-    functional = any(base.__name__ == "Functional" for base in type(layer).__mro__)
-    return isinstance(layer, keras.Sequential) or (isinstance(layer, keras.Model) and functional)
+    return caller.__name__ in ("Functional", "Sequential") and _is_stock(caller)
+
+
+def _is_stock(cls: type) -> bool:
+    return cls.__module__.startswith(("keras.", "tf_keras."))
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -27,9 +31,10 @@ def live_config(layer: Any) -> dict[str, Any]:
     config = layer.get_config()
     for key in config:
         value = getattr(layer, key, None) if key.endswith(_OBJECTS) else None
-        stock = type(value).__module__.startswith(("keras.", "tf_keras."))
+        if isinstance(value, keras.layers.Layer):  # It may have weights, as PReLU does.
+            config[key] = clone_layer(value)
         # Keras 2 warns when one of its initializers is called a second time.
-        if callable(value) and not (stock and key.endswith("_initializer")):
+        elif callable(value) and not (_is_stock(type(value)) and key.endswith("_initializer")):
             config[key] = value
     return config
 
@@ -45,12 +50,35 @@ def clone_layer(layer: Any) -> Any:
     return type(layer).from_config(live_config(layer))
 
 
-def copy_state(original: Any, clone: Any) -> None:
-    """Copies a layer's weights, and what Keras keeps beside them."""
+def copy_states(pairs: list[tuple[Any, Any]]) -> None:
+    """For each (layer or model, its clone): copies what is frozen, and the weights."""
+    leaves = [pair for pair in pairs if not is_graph(pair[0])]
+    inner: list[tuple[Any, ...]] = []
+    for original, clone in leaves:
+        _build_like(original, clone)
+        for old, new in zip(layers_in(original), layers_in(clone)):
+            if type(old) is type(new):  # Keras 3 leaves some unbuilt until their first call.
+                _build_like(old, new)
+        inner += zip(*([it for it in layers_in(side) if it.weights] for side in (original, clone)))
+    # Setting a layer sets all that it holds, so the outermost go first. The weights come after,
+    # as Keras 2 lists those that are frozen last.
+    for original, clone in sorted(pairs + inner, key=lambda pair: -len(layers_in(pair[0]))):
+        clone.trainable = original.trainable
+    for original, clone in leaves:
+        _copy_weights(original, clone)
+
+
+def _build_like(original: Any, clone: Any) -> None:
+    if original.weights and not clone.built:
+        clone.build_from_config(original.get_build_config())
+
+
+def _copy_weights(original: Any, clone: Any) -> None:
     if original.weights:
-        if not clone.built:
-            clone.build_from_config(original.get_build_config())
         clone.set_weights(original.get_weights())
+        if KERAS_3:
+            for old, new in zip(original.weights, clone.weights):
+                new.trainable = old.trainable
         if hasattr(clone, "finalize_state"):
             clone.finalize_state()  # Normalization computes from copies of its weights.
     if KERAS_3 and hasattr(original, "get_vocabulary"):

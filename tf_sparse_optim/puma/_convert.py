@@ -1,5 +1,6 @@
 """Moves a Keras model onto crossbars."""
 
+import collections
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping
@@ -8,8 +9,9 @@ from typing import Any
 from tf_sparse_optim._host.cloning import (
     clone_graph,
     clone_layer,
-    copy_state,
+    copy_states,
     is_graph,
+    layers_in,
     live_config,
 )
 from tf_sparse_optim._host.keras_api import keras
@@ -92,7 +94,7 @@ def convert(
         exclude: Names of layers or nested models to copy as they are.
 
     Returns:
-        The new model, not compiled.
+        The new model, not compiled. It is a plain one, without a subclass's `train_step`.
 
     Example:
 
@@ -104,7 +106,7 @@ def convert(
     if not is_graph(model):
         raise TypeError(
             f"`model` must be a Sequential or Functional model, got {type(model).__name__}. In a "
-            "subclassed model, use tso.puma.Dense and tso.puma.Conv2D directly."
+            "model with a `call` of its own, use tso.puma.Dense and tso.puma.Conv2D directly."
         )
     if not model.built:
         raise ValueError("`model` has no weights yet. Give it a keras.Input, or call it once.")
@@ -132,15 +134,29 @@ def convert(
 
     converted = clone(model)
     layers = [layer for layer in [model, *_members(model)] if id(layer) in clones]
-    for layer in layers:
-        clones[id(layer)].trainable = layer.trainable
-        if not is_graph(layer):
-            copy_state(layer, clones[id(layer)])
-    digital = [
-        f"{layer.name} ({type(layer).__name__})"
-        for layer in layers
-        if not is_graph(layer) and layer.weights and type(clones[id(layer)]) not in (Dense, Conv2D)
-    ]
-    if digital:
-        warnings.warn(f"These layers stay digital: {', '.join(digital)}.", stacklevel=2)
+    pairs = [(layer, clones[id(layer)]) for layer in layers]
+    copy_states(pairs)
+    leaves = [pair for pair in pairs if not is_graph(pair[0])]
+    _warn_of_digital([new for _, new in leaves])
+    _warn_of_untied([old for old, _ in leaves])
     return converted
+
+
+def _warn_of_digital(layers: list[Any]) -> None:
+    def label(layer: Any) -> str:
+        is_mixed = any(type(inner) in (Dense, Conv2D) for inner in layers_in(layer))
+        but = ", but for the crossbar layers in it, which keep their design" * is_mixed
+        return f"{layer.name} ({type(layer).__name__}{but})"
+
+    if digital := [label(it) for it in layers if it.weights and type(it) not in (Dense, Conv2D)]:
+        warnings.warn(f"These layers stay digital: {', '.join(digital)}.", stacklevel=3)
+
+
+def _warn_of_untied(layers: list[Any]) -> None:
+    holders = collections.Counter(id(weight) for layer in layers for weight in layer.weights)
+    if tied := [it.name for it in layers if any(holders[id(w)] > 1 for w in it.weights)]:
+        warnings.warn(
+            f"The layers {tied} share weights from inside a layer. In the converted model each has "
+            "a copy of its own, and training moves the copies apart.",
+            stacklevel=3,
+        )

@@ -60,7 +60,10 @@ def _slices(data: Any, batch_size: int) -> Iterator[Any]:
 
 
 def run(model: Any, inputs: Iterable[Any], visit: Visit, finite: bool = True) -> None:
-    """Calls the model on each batch, with `visit(layer, images, kernel)` as every product."""
+    """Calls the model on each batch, with `visit(layer, images, kernel)` as every product.
+
+    Stateful recurrent layers end as they began.
+    """
 
     def checked(layer: Any, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if not tf.executing_eagerly():  # Keras is building the model.
@@ -69,6 +72,8 @@ def run(model: Any, inputs: Iterable[Any], visit: Visit, finite: bool = True) ->
             raise ValueError(f"The inputs or the kernel of `{layer.name}` hold NaN or infinity.")
         return visit(layer, images, kernel)
 
+    states = tf.nest.flatten([it.states for it in layers_in(model) if _is_stateful_rnn(it)])
+    kept = [(state, state.numpy()) for state in states if state is not None]
     was_eager = tf.config.functions_run_eagerly()
     token = _layers.stand_in.set(checked)
     tf.config.run_functions_eagerly(True)
@@ -78,6 +83,12 @@ def run(model: Any, inputs: Iterable[Any], visit: Visit, finite: bool = True) ->
     finally:
         tf.config.run_functions_eagerly(was_eager)
         _layers.stand_in.reset(token)
+        for state, value in kept:
+            state.assign(value)
+
+
+def _is_stateful_rnn(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.RNN) and layer.stateful
 
 
 class Sample:

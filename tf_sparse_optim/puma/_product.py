@@ -80,6 +80,12 @@ def _unless_clipped(gradient: tf.Tensor, value: tf.Tensor, limit: float | None) 
     return tf.where(tf.abs(value) > limit, tf.zeros((), gradient.dtype), gradient)
 
 
+def _snapped(value: tf.Tensor, extent: tf.Tensor, bits: int, limit: float | None) -> tf.Tensor:
+    """Itself straight-through, for whoever differentiates a gradient."""
+    zero = _unless_clipped(value - tf.stop_gradient(value), value, limit)
+    return tf.stop_gradient(_codes.snap(value, extent, bits)) + zero
+
+
 def trainable(x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar) -> tf.Tensor:
     """`forward`, with the gradients of the float product of the quantized operands."""
 
@@ -88,8 +94,8 @@ def trainable(x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossba
         def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             x_range, w_range = ranges(x, kernel, crossbar)
             operands = [
-                _codes.snap(x, x_range, crossbar.input_bits),
-                _codes.snap(kernel, w_range, crossbar.weight_bits),
+                _snapped(x, x_range, crossbar.input_bits, crossbar.input_range),
+                _snapped(kernel, w_range, crossbar.weight_bits, crossbar.weight_range),
             ]
             with tf.GradientTape() as tape:
                 tape.watch(operands)

@@ -167,10 +167,14 @@ def summary(
         vectors[layer] += math.prod(shape[:-1])
         return tf.ones(shape, images.dtype)
 
-    _probe.run(model, [tf.nest.map_structure(lambda part: part[:1], example)], visit, finite=False)
+    inputs = getattr(model, "inputs", None)
+    size = (inputs and inputs[0].shape[0]) or 1  # A model may fix the size of its batches.
+    batch = tf.nest.map_structure(lambda part: tf.concat([part[:1]] * size, 0), example)
+    _probe.run(model, [batch], visit, finite=False)
     layers = {name: layer for name, layer in layers.items() if layer.built}
     report = {
-        name: _cost(layer, vectors[layer], energy_nj, latency_ns) for name, layer in layers.items()
+        name: _cost(layer, ceil_div(vectors[layer], size), energy_nj, latency_ns)
+        for name, layer in layers.items()
     }
     if print_fn:
         total = {key: sum(row[key] for row in report.values()) for key in _COST_COLUMNS}

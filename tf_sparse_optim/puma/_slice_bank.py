@@ -55,7 +55,9 @@ class Bank:
                 tf.cond(needs_all, self.write, lambda: self._write_rows(rows, self.unit()))
             return rows.read(self.weights)
 
-        held, is_blank = self.held(rows), tf.equal(read(self.range), 0)
+        # Slices that were restored from another fixed range count as blank.
+        held, fixed, current = self.held(rows), self.format.weight_range, read(self.range)
+        is_blank = tf.equal(current, 0) if fixed is None else tf.not_equal(current, fixed)
         differs = rows.zero_others(tf.not_equal(rows.read(self.weights), held))
         return tf.cond(is_blank | tf.reduce_any(differs), take_in, lambda: held)
 

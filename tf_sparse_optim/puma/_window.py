@@ -78,7 +78,8 @@ class Window:
             flat = tf.matmul(tf.reshape(x, [-1, kernel.shape[2]]), kernel[0, 0])
             return tf.reshape(flat, self.output_shape(x, kernel))
         parts = zip(tf.split(x, self.groups, axis=3), tf.split(kernel, self.groups, axis=3))
+        # The layout is named, as an eager gradient of the gradient fails without it.
         outputs = [
-            tf.nn.convolution(*part, self.strides, dilations=self.dilation) for part in parts
+            tf.nn.convolution(*part, self.strides, "VALID", "NHWC", self.dilation) for part in parts
         ]
         return tf.concat(outputs, axis=3)
