@@ -88,7 +88,14 @@ CASES = {
     "write_noise": Case(adam, lambda: tso.callbacks.WriteNoise(0.02, 1, seed=1), by_place=True),
     "sliced": Case(lambda: tso.puma.SlicedTraining.panther(adam(), rounding="nearest", seed=1)),
 }
-FITS = ["exact", "average_of_lookahead", "gradient_noise", "gradient_noise_on_stock", "write_noise"]
+FITS = [
+    "exact",
+    "ema",
+    "average_of_lookahead",
+    "gradient_noise",
+    "gradient_noise_on_stock",
+    "write_noise",
+]
 
 
 def cases(usual, possible):

@@ -1,19 +1,33 @@
 """Reaching into a running `model.fit`, where Keras offers no hook."""
 
 import contextlib
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_optim._host.distribute import on_server
 from tf_sparse_optim._host.keras_api import KERAS_3, keras
 from tf_sparse_optim._host.tracing import callers
 
 
 def running_fit() -> FrameType | None:
     """The frame of the innermost `fit` on the stack."""
-    for frame in callers():
+    return _first_fit(callers())
+
+
+def _dispatching_fit() -> FrameType | None:
+    """A `fit` in any thread. On parameter servers, other threads than its own call its steps."""
+    # Private, though documented: Python's only view of other threads.
+    tops = sys._current_frames().values()
+    return _first_fit(frame for top in tops for frame, _ in traceback.walk_stack(top))
+
+
+def _first_fit(frames: Iterable[FrameType]) -> FrameType | None:
+    for frame in frames:
         if frame.f_code.co_name == "fit" and isinstance(frame.f_locals.get("self"), keras.Model):
             return frame
     return None
@@ -30,7 +44,9 @@ class _Finalizer(keras.callbacks.Callback):
 
 def finalize_after_fit(optimizer: Any) -> None:
     """Has Keras 2's `fit` end by finalizing an `OptimizerV2`, as it does other optimizers."""
-    fit = None if KERAS_3 else running_fit()
+    if KERAS_3:
+        return
+    fit = _dispatching_fit() if on_server(optimizer.iterations) else running_fit()
     callbacks = getattr(fit and fit.f_locals.get("callbacks"), "callbacks", None)
     if fit is None or callbacks is None:
         return
