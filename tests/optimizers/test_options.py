@@ -180,6 +180,25 @@ def test_bfloat16_keeps_steps_that_are_below_its_last_place(path, mode):
     np.testing.assert_allclose(means, [1, 0.99, 1], atol=3e-4)
 
 
+@pytest.mark.parametrize("kind", ["lookahead", "overwrite"])
+@pytest.mark.once
+def test_periodic_writes_keep_small_steps_of_bfloat16_too(kind):
+    moved = []
+    for dtype in (np.float32, tf.bfloat16.as_numpy_dtype):
+        table = variable(np.ones((2, 8192)).astype(dtype))
+        optimizer = {
+            "lookahead": lambda: tso.optimizers.Lookahead(tso.optimizers.SparseSGD(1e-4), 5, 0.3),
+            "overwrite": lambda: tso.optimizers.SparseSGD(
+                1e-4, use_ema=True, ema_momentum=0.9, ema_overwrite_frequency=5
+            ),
+        }[kind]()
+        step = stepper(optimizer, [table])
+        for _ in range(100):
+            step([([1], np.ones((1, 8192), "f"))])
+        moved.append(1 - table.numpy().astype(float).mean(axis=1))
+    np.testing.assert_allclose(moved[1], moved[0], rtol=0.05)
+
+
 def test_bfloat16_slots_follow_a_slow_average(path):
     """Rounded to nearest, a second moment with beta_2 = 0.999 would stall far below its mean."""
     w, optimizer = (

@@ -6,6 +6,14 @@ replica and any number of threads all round alike.
 
 import tensorflow as tf
 
+# The writes of one step. The rule has 0 for the weights, and 1 to 3 for its slots.
+AVERAGE_OVERWRITE, SYNCHRONIZATION = 4, 5
+
+
+def stream_of(step: tf.Tensor, write: int) -> tf.Tensor:
+    """The `stream` of `to_bfloat16` for one write of a step."""
+    return tf.cast(step, tf.int64) * 8 + write
+
 
 def _scramble(x: tf.Tensor) -> tf.Tensor:
     """Chris Wellons's "lowbias32" hash."""

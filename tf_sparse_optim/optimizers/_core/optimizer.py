@@ -13,6 +13,7 @@ from tf_sparse_optim._host.fit import finalize_after_fit
 from tf_sparse_optim._host.keras_api import KERAS_3, keras
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._host.tracing import before_each_call, in_xla
+from tf_sparse_optim.ops._rounding import AVERAGE_OVERWRITE, stream_of
 from tf_sparse_optim.ops._rows import Rows, assign, increase, read
 from tf_sparse_optim.optimizers._core import average, clipping, paths
 from tf_sparse_optim.optimizers._core.base import Base
@@ -261,9 +262,11 @@ class SparseOptimizer(Base):
             touched.add(rows)
 
         def overwrite() -> None:
+            stream = stream_of(self._steps_taken(), AVERAGE_OVERWRITE)
             for gradient, touched, last in zip(gradients, pending, moved):
                 rows = touched.take(last)
-                rows.write(gradient.weights, average.visit(self._state, gradient.weights, rows))
+                mean = average.visit(self._state, gradient.weights, rows)
+                rows.write(gradient.weights, mean, stream)
 
         tf.cond(self._is_overwrite(), overwrite, lambda: None)
 

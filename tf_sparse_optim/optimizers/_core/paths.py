@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.servers import near
 from tf_sparse_optim.native._library import kernels, threads
+from tf_sparse_optim.ops._rounding import stream_of
 from tf_sparse_optim.ops._rows import Rows, across_row, row_axes
 from tf_sparse_optim.optimizers._core.gradient import Gradient
 
@@ -122,9 +123,7 @@ def update_with_tensorflow(step: Step, target: Target) -> tf.Tensor:
         if variable.shape.rank != rank:
             value = tf.reshape(value, [-1])
         is_narrow = variable.dtype == tf.bfloat16
-        rows.write(
-            variable, value, tf.cast(step.number, tf.int64) * 8 + index if is_narrow else None
-        )
+        rows.write(variable, value, stream_of(step.number, index) if is_narrow else None)
     return skipped
 
 

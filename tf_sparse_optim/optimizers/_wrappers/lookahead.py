@@ -8,6 +8,7 @@ from tf_sparse_optim._host.arguments import integer
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim.ops._rounding import SYNCHRONIZATION, stream_of
 from tf_sparse_optim.ops._rows import Rows
 from tf_sparse_optim.optimizers._core.gradient import Gradient
 from tf_sparse_optim.optimizers._core.options import share
@@ -71,15 +72,14 @@ class Lookahead(Wrapper):
             ahead.add(rows)
 
         def synchronize() -> None:
+            stream = stream_of(self._steps_taken(), SYNCHRONIZATION)
             for gradient, last in zip(gradients, moving):
-                rows, held = (
-                    self._ahead(gradient).take(last),
-                    self._state("slow", gradient.variable),
-                )
+                rows = self._ahead(gradient).take(last)
+                held = self._state("slow", gradient.variable)
                 slow = rows.read(held)
                 slow += self.slow_step_size * (rows.read(gradient.weights, slow.dtype) - slow)
                 rows.write(held, slow)
-                rows.write(gradient.weights, slow)
+                rows.write(gradient.weights, slow, stream)
 
         syncs = self._next_step_syncs()
         tf.cond(syncs & self._inner_step(gradients), synchronize, lambda: None)
