@@ -95,7 +95,7 @@ def test_a_custom_loop_equals_the_unsharded_run(chief, name):
 
 
 @keras_2_only
-@cases("gradient_noise", FITS)
+@cases("gradient_noise ema", FITS)
 def test_fit_equals_the_unsharded_run(chief, name):
     assert_as_on_one_device(chief(train, name, "fit"), name, "fit")
 
@@ -131,6 +131,18 @@ def tend(is_sharded):
 @keras_2_only
 def test_averages_and_resets_take_a_sharded_table(chief):
     support.assert_close(chief(tend, True), tend(False))
+
+
+def scatter_from_the_chief():
+    with coordinator().strategy.scope():
+        table = support.variable(np.ones([4, 2], "f"))
+    tso.ops.scatter_add(table, [3, 0, 3], 2.0)
+    tso.ops.scatter_update(table, [1], [[7.0, 8.0]])
+    return table.numpy().tolist()
+
+
+def test_the_chief_scatters_eagerly(chief):
+    assert chief(scatter_from_the_chief) == [[3, 3], [7, 8], [1, 1], [5, 5]]
 
 
 ROWS, WIDTH, ROUNDS = 64, 512, 25

@@ -71,6 +71,7 @@ def test_a_keras_variable_takes_scalars_and_no_ids(write, ids):
     layer = tf.keras.layers.Embedding(4, 2, embeddings_initializer="ones")
     layer.build(None)
     write(layer.embeddings, ids, 5.0)
+    write(layer.embeddings, [], [])
     ids = np.array(ids, int)
     wanted = expected(write, np.ones((4, 2)), ids, np.full(ids.shape, 5.0))
     np.testing.assert_array_equal(layer.get_weights()[0], wanted)
@@ -101,6 +102,8 @@ def test_bad_arguments_name_their_cause():
         ((tf.Variable(0.0), [0], 1.0), "contiguous", ValueError, "with rows"),
         (([table, tf.Variable([0.0])], [0], 1.0), "contiguous", ValueError, "must agree"),
         ((table, np.array([0.5]), 1.0), "contiguous", TypeError, "`ids` must be integers"),
+        ((table, [False, True], 1.0), "contiguous", TypeError, "integers, got bool"),
+        ((table, tf.ragged.constant([[0]]), 1.0), "contiguous", TypeError, "`ids` must be dense"),
         ((table, [0], [1.0, 2.0]), "contiguous", ValueError, "shape of `ids`"),
         ((table, [0], tf.ones([1, 2], tf.int32)), "contiguous", TypeError, "table's dtype"),
         ((table, [0], 1.0), "div", ValueError, "`partition` must be one of"),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.tracing import in_xla
@@ -26,12 +27,22 @@ def require(holds: tf.Tensor, message: Any, culprits: Any = None) -> Any:
 
 def exactly(value: Any) -> tf.Tensor:
     """A tensor of an array's own dtype, which a hint would override. Python integers get int64."""
-    return tf.convert_to_tensor(value, dtype_hint=None if hasattr(value, "dtype") else tf.int64)
+    is_typed = hasattr(value, "dtype") or any(
+        isinstance(first, bool | np.bool_) for first in tf.nest.flatten(value)[:1]
+    )
+    return tf.convert_to_tensor(value, dtype_hint=None if is_typed else tf.int64)
+
+
+def dense(name: str, value: Any) -> Any:
+    """`value`, unless it is of a kind that TensorFlow would refuse in unclear words."""
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        raise TypeError(f"`{name}` must be dense, got a {type(value).__name__}. Pass its values.")
+    return value
 
 
 def integers(name: str, value: Any) -> tf.Tensor:
     """`value` as int64. Floats are refused, since rounding has already merged large ones."""
-    tensor = exactly(value)
+    tensor = exactly(dense(name, value))
     if not tensor.dtype.is_integer and tensor.shape.num_elements() != 0:
         raise TypeError(f"`{name}` must be integers, got {tensor.dtype.name}.")
     return tf.cast(tensor, tf.int64)

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
-from tf_sparse_optim.ops._checks import require
+from tf_sparse_optim.ops._checks import dense, require
 
 
 def _float64(value: Any) -> tf.Tensor:
@@ -43,9 +43,9 @@ def histogram(values: Any, value_range: Any, nbins: int = 100, *, weights: Any =
     if len(value_range) != 2:
         raise ValueError(f"`value_range` must be (low, high), got {len(value_range)} numbers.")
     low, high = map(_float64, value_range)
-    values = _float64(values)
+    values = _float64(dense("values", values))
 
-    weights = tf.convert_to_tensor(1 if weights is None else weights)
+    weights = tf.convert_to_tensor(1 if weights is None else dense("weights", weights))
     dtype = weights.dtype if weights.dtype.is_floating else tf.int64
     weights = tf.cast(weights, tf.float64 if dtype.is_floating else tf.int64)
     weights = tf.broadcast_to(weights, tf.shape(values))

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim.ops._checks import integers, require
+from tf_sparse_optim.ops._checks import dense, integers, require
 from tf_sparse_optim.ops._duplicates import first_occurrences
 from tf_sparse_optim.ops._shards import Partition, Shards
 
@@ -16,11 +16,13 @@ def _flatten(shards: Shards, ids: Any, updates: Any) -> tuple[tf.Tensor, tf.Tens
         raise TypeError(
             f"`updates` must have the table's dtype, {shards.dtype.name}, got {updates.dtype.name}."
         )
-    updates = tf.convert_to_tensor(updates, shards.dtype)
+    updates = tf.convert_to_tensor(dense("updates", updates), shards.dtype)
     row = tf.constant(shards.row_shape.as_list(), tf.int32)
     flat_shape = tf.concat([[tf.size(ids)], row], 0)
     if updates.shape.rank == 0:
         return tf.reshape(ids, [-1]), tf.fill(flat_shape, updates)
+    if ids.shape == updates.shape == [0]:  # An empty list cannot show the shape of its rows.
+        return ids, tf.reshape(updates, flat_shape)
     rule = f"`updates` must be a scalar or have the shape of `ids` followed by {shards.row_shape}"
     if not updates.shape.is_compatible_with(ids.shape.concatenate(shards.row_shape)):
         raise ValueError(f"{rule}, got ids {ids.shape} and updates {updates.shape}.")

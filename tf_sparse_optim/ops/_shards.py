@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.access import announce
+from tf_sparse_optim._host.distribute import on_server
 from tf_sparse_optim._host.keras_api import raw
 from tf_sparse_optim._host.sharding import is_sharded
 from tf_sparse_optim._host.tracing import in_xla
@@ -43,9 +44,17 @@ def write_rows(
     stay_sparse: bool = False,
 ) -> None:
     """Applies a raw `ResourceScatterNd` op, which locks the variable and reads nothing back."""
+
+    def write() -> None:
+        op(ref=variable.handle, indices=rows[:, None], updates=values)
+
     announce(variable)
-    op(ref=variable.handle, indices=rows[:, None], updates=values)
-    if not stay_sparse:
+    if tf.executing_eagerly() and on_server(variable):
+        # Outside a graph, the op mistakes the shape of a remote handle for the variable's.
+        tf.function(write, autograph=False).get_concrete_function()()
+    else:
+        write()
+    if not (stay_sparse or on_server(variable)):
         end_sparse_access(variable)
 
 
