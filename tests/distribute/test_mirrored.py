@@ -6,6 +6,7 @@ import tensorflow as tf
 import tf_sparse_optim as tso
 from tests import support
 from tests.distribute.training import CASES, FITS, Run, assert_as_on_one_device, cases
+from tf_sparse_optim._host.keras_api import raw
 
 
 @cases("loss_scaling", CASES)
@@ -31,6 +32,27 @@ def test_going_back_to_a_checkpoint_forgets_what_exact_mode_owed(strategy, tmp_p
     saved = run.checkpoint.write(str(tmp_path / "step"))
     run.loop(3, 6).checkpoint.read(saved)
     assert_as_on_one_device(run.loop(3).results(), "exact")
+
+
+def test_a_bfloat16_table_rounds_as_on_one_device(strategy):
+    def trained(scope, copies):
+        with scope.scope():
+            layer = tso.layers.Embedding(4, 64, "ones", dtype="bfloat16")
+            layer.build()
+            optimizer = tso.optimizers.SparseSGD(1e-3)
+            optimizer.build(layer.weights)
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(layer(tf.constant([1, 3] * copies)))
+            optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
+
+        tf.function(lambda: scope.run(step), autograph=False)()
+        return [copy.numpy() for copy in scope.experimental_local_results(raw(layer.embeddings))]
+
+    [expected] = trained(tf.distribute.get_strategy(), 2)
+    assert 0 < (expected[1] != 1).sum() < 64
+    support.assert_same(trained(strategy, 1), [expected] * 2)
 
 
 def test_a_step_outside_run_is_refused(strategy):

@@ -8,6 +8,7 @@ import signal
 import pytest
 import tensorflow as tf
 
+import tf_sparse_optim as tso
 from tests import support
 from tests.distribute import tasks, wire
 from tests.distribute.training import (
@@ -76,6 +77,16 @@ def test_fit_is_refused_while_keras_3_cannot_run_it(workers):
         on_all(workers, train, "SparseAdam", "fit")
     with pytest.raises(tasks.TaskError, match="PerReplica"):
         on_all(workers, fit_with_stock_sgd)
+
+
+def build_a_bfloat16_table():
+    with strategy().scope():
+        tso.layers.Embedding(4, 2, dtype="bfloat16").build()
+
+
+def test_a_bfloat16_table_is_refused(workers):
+    with pytest.raises(tasks.TaskError, match="ValueError: .*Use a float32 table"):
+        on_all(workers, build_a_bfloat16_table)
 
 
 def traffic():

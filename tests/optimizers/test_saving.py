@@ -191,3 +191,12 @@ if __name__ == "__main__":
         for kind in MAKERS
     }
     (folder / "resumed.json").write_text(json.dumps(results))
+
+
+@keras_2_only
+def test_keras_2_warns_of_a_bfloat16_table_that_it_could_not_load(tmp_path):
+    model = keras.Sequential([keras.Input([1]), keras.layers.Embedding(4, 2, dtype="bfloat16")])
+    model.compile(tso.optimizers.SparseSGD(), "mse")
+    model.optimizer.build(model.trainable_variables)
+    with pytest.warns(UserWarning, match="cannot load bfloat16.*tf.train.Checkpoint"):
+        model.save(tmp_path / "model.h5")

@@ -101,6 +101,13 @@ def replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def _widened(gradient: Any) -> Any:
+    """Collective ops take no bfloat16."""
+    if getattr(gradient, "dtype", None) != tf.bfloat16:
+        return gradient
+    return tf.cast(gradient, tf.float32)
+
+
 def sum_over_replicas(pairs: Pairs) -> Pairs:
     """(gradient, variable) pairs with each gradient summed. Sparse ones travel as ids and rows."""
     if replicas() == 1:
@@ -108,5 +115,5 @@ def sum_over_replicas(pairs: Pairs) -> Pairs:
     context = tf.distribute.get_replica_context()
     if context is None:
         raise RuntimeError("Apply gradients inside `strategy.run`, not across replicas.")
-    sums = context.all_reduce(tf.distribute.ReduceOp.SUM, [gradient for gradient, _ in pairs])
+    sums = context.all_reduce(tf.distribute.ReduceOp.SUM, [_widened(g) for g, _ in pairs])
     return [(total, variable) for total, (_, variable) in zip(sums, pairs)]

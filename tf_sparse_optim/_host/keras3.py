@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute import beside, key_of, replicas
+from tf_sparse_optim._host.distribute import beside, key_of, sum_over_replicas
 from tf_sparse_optim._host.keras_api import keras, path_of, raw
 from tf_sparse_optim._host.state import Slot, State, in_saved_order, with_gradients
 from tf_sparse_optim._host.supported import refuse_what_keras_3_cannot_run
@@ -111,9 +111,7 @@ class HostOptimizer(keras.optimizers.Optimizer):
         self._build_for(variables)
         pairs = with_gradients(list(zip(grads, variables)))
         trained = [pair for pair in pairs if not _is_overwritten(pair[1])]
-        if replicas() > 1:
-            trained = self._all_reduce_sum_gradients(trained)
-        self._apply_pairs(trained)
+        self._apply_pairs(sum_over_replicas(trained))
         for value, variable in pairs:
             if _is_overwritten(variable):
                 variable.assign(value)

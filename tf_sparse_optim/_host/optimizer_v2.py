@@ -13,17 +13,26 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.distribute import Pairs, beside, key_of, replicas, sum_over_replicas
 from tf_sparse_optim._host.export import in_saved_model_save
-from tf_sparse_optim._host.keras_api import keras, path_of
+from tf_sparse_optim._host.keras_api import keras, path_of, raw
 from tf_sparse_optim._host.sharding import is_sharded, parts
 from tf_sparse_optim._host.state import Slot, State, in_saved_order, with_gradients
 from tf_sparse_optim._host.tracing import callers
 
 
-def _warn_if_the_format_drops_state() -> None:
+def _is_saving(*modules: str) -> bool:
     saving = (f.f_globals["__name__"] for f in callers() if f.f_code.co_name.startswith("save"))
-    if any(
-        module.endswith((".saving_lib", ".saving.legacy.saved_model.save")) for module in saving
-    ):
+    return any(module.endswith(modules) for module in saving)
+
+
+def _warn_if_the_format_drops_state(variables: Iterable[Any]) -> None:
+    is_narrow = any(raw(variable).dtype == tf.bfloat16 for variable in variables)
+    if is_narrow and _is_saving(".saving_lib", ".hdf5_format"):
+        warnings.warn(
+            "Keras 2 cannot load bfloat16 weights from a .keras or .h5 file, so this one will not "
+            "open. Use tf.train.Checkpoint.",
+            stacklevel=3,
+        )
+    elif _is_saving(".saving_lib", ".saving.legacy.saved_model.save"):
         warnings.warn(
             "Keras 2 loads no optimizer state from a .keras file or a SavedModel, so training "
             "cannot resume from this one. Save as .h5, or use tf.train.Checkpoint.",
@@ -54,7 +63,7 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
         return rate(tf.cast(calls, tf.float32)) if callable(rate) else rate
 
     def _rate_config(self) -> Any:
-        _warn_if_the_format_drops_state()
+        _warn_if_the_format_drops_state(self._state.variables.values())
         rate = self._serialize_hyperparameter("learning_rate")
         return rate if isinstance(rate, dict) else float(rate)
 

@@ -42,6 +42,16 @@ def refuse_shards_in_keras_3() -> None:
         )
 
 
+def refuse_bfloat16_on_workers(name: str, dtype: Any) -> None:
+    """Call it before creating a table, whose initial value the chief will broadcast."""
+    is_shared = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+    if dtype == "bfloat16" and is_shared and replicas() > 1:
+        raise ValueError(
+            f"'{name}' cannot be bfloat16 under MultiWorkerMirroredStrategy, which cannot "
+            'broadcast it. Use a float32 table, and `slot_dtype="bfloat16"` to save memory.'
+        )
+
+
 def refuse_what_keras_3_cannot_run() -> None:
     """Call it when an optimizer is created.
 

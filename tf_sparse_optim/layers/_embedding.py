@@ -10,7 +10,7 @@ from tf_sparse_optim._host.distribute import replicas
 from tf_sparse_optim._host.keras_api import keras, path_of, raw, register
 from tf_sparse_optim._host.sharding import is_sharded, parts
 from tf_sparse_optim._host.state import working_dtype
-from tf_sparse_optim._host.supported import refuse_shards_in_keras_3
+from tf_sparse_optim._host.supported import refuse_bfloat16_on_workers, refuse_shards_in_keras_3
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim.ops._duplicates import first_occurrences
 from tf_sparse_optim.ops._rows import Rows
@@ -29,7 +29,8 @@ class Embedding(keras.layers.Embedding):
 
     Args:
         lookup_l2: Adds `lookup_l2 * sum(row**2)` to the loss, once for each distinct row that a
-            call looks up. Unlike `embeddings_regularizer`, it keeps the gradient sparse.
+            call looks up. Unlike `embeddings_regularizer`, it keeps the gradient sparse. Replicas
+            each count their own rows, and Keras takes the mean of their penalties.
         **kwargs: The stock layer's other arguments.
 
     >>> layer = tso.layers.Embedding(1000, 4, "ones", lookup_l2=0.5)
@@ -57,6 +58,7 @@ class Embedding(keras.layers.Embedding):
 
     def build(self, input_shape: Any = None) -> None:
         refuse_shards_in_keras_3()
+        refuse_bfloat16_on_workers(self.name, self.variable_dtype)
         super().build(input_shape)
         if self._has_plain_table():
             for part in parts(self.embeddings):
