@@ -112,6 +112,20 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(model, optimizer, messag
     assert_same(model.weights, before)
 
 
+def test_a_normalization_layer_computes_from_the_loaded_weights(addons, tmp_path):
+    x = np.random.default_rng(0).normal(50, 10, (8, 2)).astype("f")
+    old, new = (
+        keras.Sequential([keras.Input([2]), keras.layers.Normalization(), keras.layers.Dense(1)])
+        for _ in range(2)
+    )
+    old.layers[0].adapt(x)
+    old.compile(addons.LazyAdam(), "mse")
+    old.train_on_batch(x, x[:, :1])
+    old.save_weights(str(tmp_path / "old"))
+    tso.optimizers.load_addons_checkpoint(tmp_path / "old", new, tso.optimizers.LazyAdam())
+    assert_same([new(x)], [old(x).numpy()])
+
+
 def test_a_missing_checkpoint_is_named(tmp_path):
     with pytest.raises(ValueError, match="nowhere is not the prefix"):
         tso.optimizers.load_addons_checkpoint(

@@ -68,6 +68,12 @@ def copy_states(pairs: list[tuple[Any, Any]]) -> None:
         _copy_weights(original, clone)
 
 
+def finalize_state(layer: Any) -> None:
+    """Call it after setting weights: `Normalization` computes from copies of its own."""
+    if layer.weights and hasattr(layer, "finalize_state"):
+        layer.finalize_state()
+
+
 def _build_like(original: Any, clone: Any) -> None:
     if original.weights and not clone.built:
         clone.build_from_config(original.get_build_config())
@@ -79,8 +85,8 @@ def _copy_weights(original: Any, clone: Any) -> None:
         if KERAS_3:
             for old, new in zip(original.weights, clone.weights):
                 new.trainable = old.trainable
-        if hasattr(clone, "finalize_state"):
-            clone.finalize_state()  # Normalization computes from copies of its weights.
+        for layer in layers_in(clone):
+            finalize_state(layer)
     if KERAS_3 and hasattr(original, "get_vocabulary"):
         # What a lookup layer has learned is in neither its config nor its weights.
         store: dict[str, Any] = {}

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.checkpoint import SavedObject, read_objects
+from tf_sparse_optim._host.cloning import finalize_state, layers_in
 from tf_sparse_optim._host.keras_api import keras, path_of, raw
 from tf_sparse_optim._host.stock import innermost
 from tf_sparse_optim.optimizers._rules.adam import SparseAdam
@@ -44,7 +45,10 @@ def load_addons_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: 
     objects = read_objects(os.fspath(path))
     saved = [o for o in objects if o.slots and {"iter", "beta_1"} <= o.children.keys()]
     if len(saved) != 1:
-        raise ValueError(f"{path} must hold the state of one LazyAdam, and holds {len(saved)}.")
+        raise ValueError(
+            f"{path} must hold the state of one LazyAdam outside any wrapper, and holds "
+            f"{len(saved)}."
+        )
     state, sources = saved[0], _find_model(objects, model)
 
     optimizer.build(model.trainable_variables)
@@ -69,6 +73,8 @@ def load_addons_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: 
     adam.reset_slots()
     for target, source in writes:
         raw(target).assign(tf.cast(source.read(), raw(target).dtype))
+    for layer in layers_in(model):
+        finalize_state(layer)
     adam._counter.assign(state.children["iter"].read())
     rate = state.children.get("learning_rate")
     if rate is not None and rate.key and isinstance(adam._rate_config(), float):
