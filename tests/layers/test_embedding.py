@@ -5,7 +5,16 @@ import pytest
 import tensorflow as tf
 
 import tf_sparse_optim as tso
-from tests.support import assert_close, assert_same, fit, keras, label, recommender, stock
+from tests.support import (
+    assert_close,
+    assert_same,
+    fit,
+    keras,
+    keras_3_only,
+    label,
+    recommender,
+    stock,
+)
 
 
 @pytest.mark.parametrize("options", [{}, {"jit_compile": True}, {"run_eagerly": True}], ids=label)
@@ -59,3 +68,28 @@ def test_lookup_l2_is_the_regularizer_on_the_rows_looked_up(jit):
         model.train_on_batch(ids, np.ones((2, 1)))
     initial[[4, 7]] = models[0].get_weights()[0][[4, 7]]
     assert_close(models[1].weights[:1], [initial], 1e-6)
+
+
+@keras_3_only
+@pytest.mark.parametrize("kind", ["Embedding", "Dense"])
+def test_a_stateless_call_uses_the_weights_that_it_is_given(kind):
+    x = np.array([[2, 0, 2]], "f")
+    layer = tso.layers.Embedding(3, 2) if kind == "Embedding" else tso.puma.Dense(2, use_bias=False)
+    layer.build(x.shape)
+    weights = tf.constant([[1.0, 2], [3, 4], [5, 6]])
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        outputs, _ = layer.stateless_call([weights], [], x)
+    expected = np.eye(3)[[2, 0, 2]] if kind == "Embedding" else x
+    gradient = tf.convert_to_tensor(tape.gradient(outputs, weights))
+    wanted = [expected @ weights.numpy(), np.outer(expected.sum(0), [1, 1])]
+    assert_close([outputs, gradient], wanted, 1e-4)
+
+
+@keras_3_only
+def test_quantizes_as_the_stock_layer_does():
+    models = [recommender(), recommender(layer=tso.layers.Embedding)]
+    for model in models:
+        model.quantize("int8", type_check=False)
+    assert models[1].get_layer("table").weights[0].dtype == "int8"
+    assert_same(*([model(np.array([[3, 29]]))] for model in models))

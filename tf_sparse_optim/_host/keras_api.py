@@ -24,6 +24,22 @@ def raw(variable: Any) -> Any:
     return variable._variable if hasattr(variable, "true_dtype") else variable
 
 
+def substitute(variable: Any) -> tf.Tensor | None:
+    """What a running `stateless_call` of Keras 3 was given in place of this variable, if any."""
+    if not KERAS_3:
+        return None
+    # Private: the public `value` also casts under mixed precision.
+    from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+    scope = get_stateless_scope()
+    return None if scope is None else scope.get_current_value(variable)
+
+
+def current(variable: Any) -> Any:
+    """What a layer computes with: the variable's substitute, or else the `tf.Variable` in it."""
+    return raw(variable) if (given := substitute(variable)) is None else given
+
+
 def path_of(variable: Any) -> str:
     """The name by which users know a variable, such as "embedding/embeddings"."""
     return getattr(variable, "path", None) or variable.name.split(":")[0]

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_sparse_optim._host.access import unannounced
 from tf_sparse_optim._host.arguments import number
 from tf_sparse_optim._host.distribute import replicas
-from tf_sparse_optim._host.keras_api import keras, path_of, raw, register
+from tf_sparse_optim._host.keras_api import keras, path_of, raw, register, substitute
 from tf_sparse_optim._host.sharding import is_sharded, parts
 from tf_sparse_optim._host.state import working_dtype
 from tf_sparse_optim._host.supported import refuse_bfloat16_on_workers, refuse_shards_in_keras_3
@@ -25,7 +25,8 @@ class Embedding(keras.layers.Embedding):
 
     A lookup never copies the table. An id that is negative or too large is an error; under XLA,
     where nothing can raise, it gives zeros. With an `exact=True` optimizer, whatever reads the
-    table sees the rows that the dense optimizer would have produced.
+    table sees the rows that the dense optimizer would have produced. Being a subclass, it is
+    quantized only by `model.quantize(mode, type_check=False)`.
 
     Args:
         lookup_l2: Adds `lookup_l2 * sum(row**2)` to the loss, once for each distinct row that a
@@ -100,6 +101,8 @@ class Embedding(keras.layers.Embedding):
 
 def _look_up(table: Any, ids: tf.Tensor) -> tf.Tensor:
     """Catches these rows up in place, which leaves the optimizer's step nothing to make up."""
+    if (given := substitute(table)) is not None:
+        return tf.gather(given, ids)
     start, caught_up = 0, None
     for part in parts(table):
         ledger = Watch.put_on(part).ledger_for_reading()

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.keras_api import keras, raw, register
+from tf_sparse_optim._host.keras_api import current, keras, register
 from tf_sparse_optim.puma import _product
 from tf_sparse_optim.puma._config import Crossbar, as_crossbar, seeded
 from tf_sparse_optim.puma._format import Format
@@ -65,14 +65,16 @@ class CrossbarLayer(keras.layers.Layer):
         """The product and the bias. Mixed precision does not shorten the weights first."""
         dtype = tf.float64 if self.compute_dtype == "float64" else tf.float32
         images = tf.cast(images, dtype)
-        kernel = tf.cast(tf.convert_to_tensor(raw(self.kernel)), dtype)
+        kernel = tf.cast(tf.convert_to_tensor(current(self.kernel)), dtype)
         kernel = tf.reshape(kernel, [*self._window.size, *kernel.shape[-2:]])
         if (replacement := stand_in.get()) is not None:
             outputs = replacement(self, images, kernel)
         else:
             outputs = _product.trainable(images, kernel, self._window, self.crossbar)
         if self.use_bias:
-            outputs = tf.nn.bias_add(outputs, tf.cast(tf.convert_to_tensor(raw(self.bias)), dtype))
+            outputs = tf.nn.bias_add(
+                outputs, tf.cast(tf.convert_to_tensor(current(self.bias)), dtype)
+            )
         return tf.cast(outputs, self.compute_dtype)
 
 
