@@ -74,6 +74,13 @@ def test_two_workers_lose_no_update(chief_of_two, name):
     np.testing.assert_array_equal(chief_of_two(race, name), 4 * ROUNDS)
 
 
+def finish_while(look):
+    """Has the chief look, again and again, until the workers are done."""
+    while not coordinator().done():
+        look()
+        time.sleep(0.02)
+
+
 def race_in_exact_mode(native):
     """Each step adds 1 to a fifth of the rows, once momentum has run out, whatever their order."""
     dispatcher = coordinator()
@@ -86,7 +93,7 @@ def race_in_exact_mode(native):
     @tf.autograph.experimental.do_not_convert
     def step(i, size):
         with tf.GradientTape() as tape:
-            loss = -size * tf.reduce_sum(layer(tf.range(i % 5, ROWS, 5)))
+            loss = -size * sum(tf.reduce_sum(layer(tf.range(i % 5 + j, ROWS, 10))) for j in (0, 5))
         variables = layer.trainable_weights
         optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
 
@@ -95,13 +102,59 @@ def race_in_exact_mode(native):
         for sizes in ([1.0] * 4, [0.0]):
             for size in sizes:
                 dispatcher.schedule(steps, (tf.constant(size),))
-            dispatcher.join()
+            finish_while(layer.get_weights)
         return layer.embeddings.numpy()
 
 
-@pytest.mark.parametrize("native", [True, pytest.param(False, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("native", [True, False])
 def test_two_workers_lose_no_update_in_exact_mode(chief_of_two, native):
     np.testing.assert_allclose(chief_of_two(race_in_exact_mode, native), 4 * ROUNDS / 5, rtol=1e-5)
+
+
+def race_with_an_average():
+    dispatcher = coordinator(shards=1)
+    with dispatcher.strategy.scope():
+        table = tf.Variable(tf.zeros([ROWS, WIDTH]))
+        optimizer = ours.SWA(ours.SparseSGD(1.0), average_period=1)
+        optimizer.build([table])
+
+    def add_one(_):
+        slices = tf.IndexedSlices(-tf.ones(table.shape), tf.range(ROWS))
+        optimizer.apply_gradients([(slices, table)])
+
+    steps = burst(tf.autograph.experimental.do_not_convert(add_one))
+    for _ in range(2):
+        dispatcher.schedule(steps)
+    finish_while(optimizer.catch_up)
+    optimizer.swap_weights()
+    return table.numpy()
+
+
+@pytest.mark.once
+def test_catching_up_during_steps_leaves_an_average_right(chief_of_two):
+    np.testing.assert_allclose(chief_of_two(race_with_an_average), ROUNDS + 0.5, rtol=1e-5)
+
+
+def race_with_noise():
+    dispatcher, noise = coordinator(shards=1), tso.callbacks.GradientNoise(1, 0, seed=0)
+    with dispatcher.strategy.scope():
+        weights, optimizer = tf.Variable(tf.zeros([ROWS, WIDTH])), ours.SparseSGD(1.0)
+        optimizer.build([weights])
+
+    def add_noise(_):
+        [noisy] = noise.apply([tf.zeros(weights.shape)], [weights], optimizer)
+        optimizer.apply_gradients([(noisy, weights)])
+
+    steps = burst(tf.autograph.experimental.do_not_convert(add_noise))
+    for _ in range(4):
+        dispatcher.schedule(steps)
+    dispatcher.join()
+    return weights.numpy().var()
+
+
+@pytest.mark.once
+def test_workers_draw_noise_of_their_own(chief_of_two):
+    assert chief_of_two(race_with_noise) == pytest.approx(4 * ROUNDS, rel=0.05)  # Six sigma.
 
 
 def stall_during_a_turn():

@@ -3,6 +3,8 @@
 The reference is the same optimizer on a stock `Embedding`, which it sweeps.
 """
 
+import pickle
+import threading
 import warnings
 
 import numpy as np
@@ -137,6 +139,8 @@ def test_save_and_export(tmp_path):
         exported = tf.saved_model.load(str(tmp_path / "export"))
         yield exported.serve(ALL_IDS)
         steps(model)
+        yield pickle.loads(pickle.dumps(model.get_layer("table").embeddings)).numpy()
+        steps(model)
         model.save(file := str(tmp_path / ("m.keras" if KERAS_3 else "m.h5")))
         yield keras.models.load_model(file).get_weights()
 
@@ -192,6 +196,115 @@ def test_a_scatter_lands_on_caught_up_rows():
         table = model.get_layer("table").embeddings
         tso.ops.scatter_update(table, tf.range(30), tf.ones([30, 4]))
         yield model.get_weights()
+
+    compare(story)
+
+
+def train_step(layer, optimizer, ids):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum((layer(ids) - 1) ** 2)
+    optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
+
+
+def test_a_thread_that_only_reads_changes_nothing(path):
+    def story(model):
+        layer, stop = model.get_layer("table"), threading.Event()
+        model.optimizer.build(layer.weights)
+        step = tf.function(lambda ids: train_step(layer, model.optimizer, ids), autograph=False)
+        step(ALL_IDS[0])
+
+        def look():
+            while not stop.wait(0.001):
+                layer(ALL_IDS), layer.get_weights()
+
+        reader = threading.Thread(target=look, daemon=True)
+        reader.start()
+        for ids in np.tile(ALL_IDS, (4, 1)):
+            step(ids)
+        stop.set()
+        reader.join()
+        return []
+
+    compare(story)
+
+
+def test_a_read_in_the_middle_of_a_call_hides_no_later_step():
+    def story(model):
+        layer = model.get_layer("table")
+        model.optimizer.build(layer.weights)
+
+        def read():
+            return layer.get_weights()[0]
+
+        @tf.function(autograph=False)
+        def step():
+            with tf.control_dependencies([tf.numpy_function(read, [], tf.float32)]):
+                train_step(layer, model.optimizer, tf.identity(ALL_IDS[0]))
+
+        step()
+        return []
+
+    compare(story)
+
+
+@pytest.mark.filterwarnings("ignore:.*another exact optimizer")
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_two_optimizers_share_a_table_in_one_function(is_exact):
+    def story(model):
+        layer, other = model.get_layer("table"), tso.optimizers.SparseAdam(0.1, exact=is_exact)
+        model.optimizer.build(layer.weights), other.build(layer.weights)
+
+        @tf.function(autograph=False)
+        def step(ids):
+            train_step(layer, model.optimizer, ids)
+            other.apply_gradients([(tf.IndexedSlices(tf.ones([2, 4]), 29 - ids), *layer.weights)])
+
+        for ids in ALL_IDS[[0, 1, 14, 0, 13]]:
+            step(ids)
+        return []
+
+    compare(story)
+
+
+def test_going_back_to_an_earlier_optimizer_within_a_traced_loop():
+    def story(model):
+        layer = model.get_layer("table")
+        model.optimizer.build(layer.weights), exact().build(layer.weights)
+
+        @tf.function
+        def train():
+            for i in tf.range(12):
+                train_step(layer, model.optimizer, i[None] % 4)
+
+        train()
+        return []
+
+    with pytest.warns(UserWarning, match="serves another exact optimizer"):
+        compare(story)
+
+
+@pytest.mark.filterwarnings("ignore:.*older tf.data")
+def test_a_dataset_from_before_the_optimizer_sees_no_stale_row():
+    def story(model):
+        rows = tf.data.Dataset.from_tensors(ALL_IDS).map(model.get_layer("table"))
+        steps(model)
+        return list(rows)
+
+    compare(story)
+
+
+def test_an_older_trace_sees_the_steps_of_its_caller():
+    def story(model):
+        layer = model.get_layer("table")
+        older = tf.function(layer, autograph=False).get_concrete_function(ALL_IDS)
+        model.optimizer.build(layer.weights)
+
+        @tf.function(autograph=False)
+        def step():
+            train_step(layer, model.optimizer, ALL_IDS[0])
+            return older(tf.constant(ALL_IDS))
+
+        return [step()]
 
     compare(story)
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support import KERAS_3, keras
-from tf_sparse_optim._host import access, export
+from tf_sparse_optim._host import access, export, tracing
 
 pytestmark = pytest.mark.everywhere
 
@@ -39,3 +39,8 @@ def test_a_variable_has_the_methods_that_exact_mode_listens_to():
 
 def test_the_module_that_is_sought_on_the_stack_does_the_saving():
     assert importlib.import_module(export._SAVER).save is tf.saved_model.save
+
+
+def test_a_dataset_is_known_by_its_frames():
+    dataset = tf.data.Dataset.range(1).map(lambda _: tracing.in_dataset())
+    assert dataset.get_single_element() and not tracing.in_dataset()

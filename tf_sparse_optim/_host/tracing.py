@@ -4,8 +4,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import tensorflow as tf
+
+# Private: `tf.data` leaves no sign that it is tracing but this module's frames on the stack.
+_DATASET_TRACER = "tensorflow.python.data.ops.structured_function"
 
 
 def in_xla() -> bool:
@@ -13,10 +17,26 @@ def in_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def before_each_call(hook: Callable[[], None]) -> None:
+def outermost_graph() -> Any:
+    """The function being traced, or the one within whose trace that is. None if eager."""
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(getattr(graph, "outer_graph", None), "building_function", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def in_dataset() -> bool:
+    """Whether `tf.data` is tracing. It will run the function without any `before_each_call`."""
+    return any(frame.f_globals.get("__name__") == _DATASET_TRACER for frame in callers())
+
+
+def before_each_call(hook: Callable[[], None], in_caller: Callable[[], None] | None = None) -> None:
     """Runs `hook` in Python before each call of the function being traced, or now if eager.
 
     It adds no op, so it also works under XLA, and leaves nothing in an exported graph.
+    `in_caller` may add ops to any other trace that calls the function, just before that call.
     """
     if not tf.inside_function():
         hook()
@@ -26,6 +46,8 @@ def before_each_call(hook: Callable[[], None]) -> None:
         graph = graph.outer_graph
 
     def capture() -> list[tf.Tensor]:
+        if in_caller and tf.inside_function():
+            in_caller()
         before_each_call(hook)  # A call from another trace hands the hook on to that trace.
         return []
 

@@ -20,6 +20,7 @@ from tf_sparse_optim._host.arguments import integer
 from tf_sparse_optim._host.distribute import Pairs, key_of, replicas, sum_over_replicas
 from tf_sparse_optim._host.fit import BatchCallback, running_fit, second_train_function
 from tf_sparse_optim._host.keras_api import KERAS_3, raw
+from tf_sparse_optim._host.servers import has_racing_workers
 from tf_sparse_optim._host.tracing import callers
 from tf_sparse_optim.optimizers._core.gradient import Gradient, from_keras
 from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
@@ -78,7 +79,10 @@ class GradientChanger(BatchCallback):
             index = places.setdefault(key_of(gradient.variable), len(places))
             key = random.Random(f"{type(self).__name__} {self._seed()} {index}").getrandbits(62)
             gradient = gradient.summed()
-            occasion = Occasion(worker, step, index, tf.stack([tf.constant(key, tf.int64), step]))
+            seed = tf.constant(key, tf.int64)
+            if has_racing_workers(gradient.variable):  # Several of them may see the same step.
+                seed = tf.bitwise.bitwise_xor(seed, tf.bitcast(tf.timestamp(), tf.int64))
+            occasion = Occasion(worker, step, index, tf.stack([seed, step]))
             return gradient.with_values(
                 gradient.rows.zero_others(self._changed(gradient, occasion))
             )

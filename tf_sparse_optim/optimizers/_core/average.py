@@ -5,12 +5,15 @@ steps add up to one whose `d` is their product. So a clock sums `log(d)`, each r
 clock at its last visit, and a row is visited only just before it moves, or when it is read.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_optim._host.distribute import on_server
 from tf_sparse_optim._host.state import Slot, SlotFinder
+from tf_sparse_optim._host.turns import taking_turns
 from tf_sparse_optim.ops._rows import Rows, across_row, end_sparse_access, increase, read
 
 # Stands in for log(0). The clock starts here, so the first visit sets the average to the weights.
@@ -46,5 +49,6 @@ def up_to_date(copies: Iterator[tuple[Any, SlotFinder]]) -> Iterator[tuple[Any, 
     """(weights, their average), each after a visit to all of its rows."""
     for weights, state in copies:
         end_sparse_access(weights)
-        visit(state, weights, Rows())
+        with taking_turns(weights) if on_server(weights) else contextlib.nullcontext():
+            visit(state, weights, Rows())
         yield weights, state("average", weights)

@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.adapter import HostOptimizer
 from tf_sparse_optim._host.distribute import Pairs, copies, key_of, on_server
+from tf_sparse_optim._host.fit import finalize_after_fit
 from tf_sparse_optim._host.keras_api import path_of, raw
-from tf_sparse_optim._host.servers import taking_turns
 from tf_sparse_optim._host.sharding import is_sharded, parts
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._host.supported import check_step
+from tf_sparse_optim._host.turns import taking_turns
 from tf_sparse_optim.ops._checks import integers
 from tf_sparse_optim.ops._rows import Rows, end_sparse_access
 from tf_sparse_optim.optimizers._core.gradient import Gradient, check_ids, collect
@@ -68,6 +69,9 @@ class Base(HostOptimizer):
         if not shared or self._is_fused(gradients):
             return contextlib.nullcontext()
         return taking_turns(shared[0], [gradient.values for gradient in gradients])
+
+    def _finalize_after_fit(self) -> None:
+        finalize_after_fit(self)
 
     def _warn_once(self, variable: Any, problem: str) -> None:
         message = f"{type(self).__name__}, on '{path_of(variable)}': {problem}"

@@ -38,6 +38,8 @@ class ExactTables:
             reason = "its idle rows' steps shrink too slowly, or not at all. Lower the momentum"
         elif watch is None:
             reason = "its lookups would see stale rows. Use tso.layers.Embedding for it"
+        elif watch.is_read_by_dataset:
+            reason = "an older tf.data pipeline reads it. Call `optimizer.build` before `map`"
         elif any(raw(v).dtype not in (tf.float32, tf.float64) for v in (variable, *slots)):
             reason = "it or its slots are in 16 bits, and would round differently"
         elif any(slot.shape != variable.shape for slot in slots):
@@ -46,7 +48,7 @@ class ExactTables:
             reason = self._obstacle
         else:
             ledger = Ledger(variable, slots, coasting)
-            watch.attach(ledger, slots)
+            watch.attach_new(ledger, slots)
             self._ledgers[key_of(variable)] = watch, ledger
             return
         self._reasons[key_of(variable)] = reason
@@ -63,11 +65,15 @@ class ExactTables:
             ledger.settle()
 
     def sweep_reason(self, variable: Any) -> str | None:
-        if key_of(variable) in self._ledgers:
-            return self._obstacle or (
-                "an exported step cannot keep a ledger" if exporting() else None
+        if key_of(variable) not in self._ledgers:
+            return self._reasons.get(key_of(variable))
+        watch, ledger = self._ledgers[key_of(variable)]
+        if watch.is_taken(ledger):
+            return (
+                "this function serves another exact optimizer. Give each a function of its own, "
+                "and call `optimizer.build` just before its first call"
             )
-        return self._reasons.get(key_of(variable))
+        return self._obstacle or ("an exported step cannot keep a ledger" if exporting() else None)
 
     def has_ledger(self, variable: Any) -> bool:
         return key_of(variable) in self._ledgers and not self.sweep_reason(variable)

@@ -17,8 +17,9 @@ import tensorflow as tf
 from tf_sparse_optim._host.distribute import beside, copies, local, on_server
 from tf_sparse_optim._host.gathering import differentiate_as_gather, show_to_tapes
 from tf_sparse_optim._host.keras_api import path_of
-from tf_sparse_optim._host.servers import near, taking_turns
+from tf_sparse_optim._host.servers import near
 from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim._host.turns import taking_turns
 from tf_sparse_optim.native._library import kernels, threads
 from tf_sparse_optim.ops._duplicates import distinct
 from tf_sparse_optim.ops._rows import Rows, across_row, assign, end_sparse_access, read
@@ -84,11 +85,9 @@ class Ledger:
 
     def is_behind(self) -> bool:
         """Whether some row may have missed a step."""
-        if self.owes or not on_server(self._variables[0]):
-            return bool(self.owes)
-        # A worker's step may have been counted before the last settlement, and landed after it.
+        # A step may have been counted before the last settlement, and have landed after it.
         with tf.init_scope():
-            return bool(read(self._copy().clock) > 0)
+            return bool(self.owes or read(self._copy().clock).numpy())
 
     def settle(self) -> None:
         """Catches up every row on every replica, now."""
@@ -171,7 +170,8 @@ class Ledger:
             )
             skipped.set_shape([])
             return skipped
-        with tf.control_dependencies([gradient.values]):
+        ready = [gradient.values]
+        with tf.control_dependencies(ready), taking_turns(copy.stamps, ready):
             rows, now = gradient.touched(), read(copy.clock) + 1
             self._visit(copy, rows)
             skipped = update_with_tensorflow(step, target)

@@ -9,7 +9,6 @@ import tensorflow as tf
 from typing_extensions import Unpack
 
 from tf_sparse_optim._host.distribute import key_of, local
-from tf_sparse_optim._host.fit import finalize_after_fit
 from tf_sparse_optim._host.keras_api import KERAS_3, keras
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._host.tracing import before_each_call, in_xla
@@ -270,9 +269,6 @@ class SparseOptimizer(Base):
 
         tf.cond(self._is_overwrite(), overwrite, lambda: None)
 
-    def _finalize_after_fit(self) -> None:
-        finalize_after_fit(self)
-
     def _clip(self, gradients: list[Gradient]) -> list[Gradient]:
         skip = self.skip_nonfinite
         if self.global_clipnorm:
@@ -302,6 +298,8 @@ class SparseOptimizer(Base):
             if exact.has_ledger(variable):
                 skipped.append(exact.step(step, target))
             else:
+                if watch := Watch.of(variable):
+                    watch.before_other_step(gradient.rows.ids)
                 targets.append(target)
         skipped += paths.update(step, targets)
         for gradient in gradients:

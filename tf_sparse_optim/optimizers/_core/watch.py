@@ -5,6 +5,7 @@ Lookups then catch up their own rows. Any other access settles the whole table f
 """
 
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import tensorflow as tf
 from tf_sparse_optim._host.access import announce_access
 from tf_sparse_optim._host.export import exporting, forbid_export
 from tf_sparse_optim._host.keras_api import path_of, raw
-from tf_sparse_optim._host.tracing import before_each_call
+from tf_sparse_optim._host.tracing import before_each_call, in_dataset, outermost_graph
 from tf_sparse_optim.optimizers._core.ledger import Ledger
 
 _ATTRIBUTE = "_tf_sparse_optim_watch"
@@ -25,6 +26,11 @@ class Watch:
         self._name = name
         self._ledger: Ledger | None = None
         self._sweeps_in_a_row = 0
+        self._of_traces: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()
+        self.is_read_by_dataset = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, (self._name,)  # A copy of a table is caught up, and has no optimizer.
 
     @staticmethod
     def put_on(table: Any) -> "Watch":
@@ -47,13 +53,18 @@ class Watch:
         if self._ledger is not None:
             self._ledger.settle()
 
-    def attach(self, ledger: Ledger, slots: Sequence[Any] = ()) -> None:
-        """Makes `ledger` the one that may owe steps, and covers its slots as well as the table."""
+    def attach(self, ledger: Ledger) -> None:
+        """Makes `ledger` the one that may owe steps."""
         if ledger is not self._ledger:
             self.settle()
             self._ledger = ledger
+
+    def attach_new(self, ledger: Ledger, slots: Sequence[Any]) -> None:
+        """Also covers the slots as it does the table."""
+        self.attach(ledger)
         for slot in slots:
             announce_access(slot, self._before_access)
+        self._of_traces.clear()  # A trace that creates variables is made anew before it runs.
 
     def before_step(self, ledger: Ledger) -> None:
         def owe() -> None:
@@ -62,6 +73,18 @@ class Watch:
 
         self.attach(ledger)
         before_each_call(owe)
+        if (graph := outermost_graph()) is not None:
+            self._of_traces[graph] = ledger
+
+    def is_taken(self, ledger: Ledger) -> bool:
+        """Whether this trace uses another ledger. They can change places only between calls."""
+        graph = outermost_graph()
+        return graph is not None and self._of_traces.get(graph, ledger) is not ledger
+
+    def before_other_step(self, ids: tf.Tensor | None) -> None:
+        """Catches up the rows, or None for all, that a step without a ledger is about to write."""
+        if self._ledger is not None and (ledger := self.ledger_for_reading()):
+            ledger.settle_in_graph() if ids is None else ledger.catch_up(ids)
 
     def ledger_for_reading(self) -> Ledger | None:
         """The ledger with which the code being run or traced must catch up the rows it reads."""
@@ -79,8 +102,14 @@ class Watch:
                     "before that function's first call."
                 )
 
-        before_each_call(serve_an_older_trace)
+        def settle_in_a_newer_trace() -> None:  # For steps that the caller itself takes.
+            if self._ledger is not ledger and (newer := self.ledger_for_reading()):
+                newer.settle_in_graph()
+
+        before_each_call(serve_an_older_trace, settle_in_a_newer_trace)
+        self.is_read_by_dataset = self.is_read_by_dataset or in_dataset()
         if ledger is not None:
+            self._of_traces[outermost_graph()] = ledger
             forbid_export()
         return ledger
 
@@ -98,7 +127,7 @@ class Watch:
             ledger.settle_in_graph()  # For steps that the same call has taken.
 
     def _settle_for_a_call(self, cause: str) -> None:
-        if self._ledger is None or not self._ledger.owes:
+        if self._ledger is None or not self._ledger.is_behind():
             return
         if self._sweeps_in_a_row < _SWEEPS_BEFORE_WARNING:
             self._sweeps_in_a_row = self._sweeps_in_a_row + 1 if self._ledger.owes == 1 else 0
