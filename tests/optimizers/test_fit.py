@@ -15,6 +15,7 @@ from tests.support import (
     create,
     fit,
     keras,
+    keras_2_only,
     keras_3_only,
     label,
     ratings,
@@ -159,3 +160,23 @@ def test_a_step_allocates_nothing_the_size_of_the_table(path, kind):
         callbacks=[counter, tso.callbacks.GradientNoise()][: 1 + (kind == "options")],
     )
     assert faults[-1] - faults[5] < 300_000 * 32 * 4 / resource.getpagesize() / 2
+
+
+@keras_2_only
+@pytest.mark.parametrize("kind", ["use_ema", "MovingAverage"])
+def test_early_stopping_does_not_leak_into_the_average(kind):
+    results = []
+    for is_sweeping in (False, True):
+        model, optimizer = recommender(), tso.optimizers.SparseSGD(0.1, use_ema=kind == "use_ema")
+        if kind == "MovingAverage":
+            optimizer = tso.optimizers.MovingAverage(optimizer)
+        model.compile(optimizer, "mse")
+        sweep = keras.callbacks.LambdaCallback(
+            on_batch_end=lambda _, logs, o=optimizer: o.catch_up()
+        )
+        stop = keras.callbacks.EarlyStopping("loss", 9, patience=1, restore_best_weights=True)
+        fit(model, 3, callbacks=[sweep] * is_sweeping + [stop])
+        if kind == "MovingAverage":
+            optimizer.swap_weights()
+        results.append(model.get_weights())
+    assert_close(*results)

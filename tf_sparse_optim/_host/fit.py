@@ -34,9 +34,14 @@ def _first_fit(frames: Iterable[FrameType]) -> FrameType | None:
 
 
 class _Finalizer(keras.callbacks.Callback):
-    def __init__(self, optimizer: Any, model: Any) -> None:
+    def __init__(self, optimizer: Any, model: Any, others: list[Any]) -> None:
         super().__init__()
-        self.optimizer, self.variables = optimizer, model.trainable_variables
+        self.optimizer, self.variables, self.others = optimizer, model.trainable_variables, others
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # Up to 2.15, `EarlyStopping` sets the weights here, and averages must see the old ones.
+        if any(getattr(other, "restore_best_weights", False) for other in self.others):
+            self.optimizer.catch_up()
 
     def on_train_end(self, logs: Any = None) -> None:
         self.optimizer.finalize_variable_values(self.variables)
@@ -51,7 +56,7 @@ def finalize_after_fit(optimizer: Any) -> None:
     if fit is None or callbacks is None:
         return
     if not any(isinstance(c, _Finalizer) and c.optimizer is optimizer for c in callbacks):
-        callbacks.insert(0, _Finalizer(optimizer, fit.f_locals["self"]))
+        callbacks.insert(0, _Finalizer(optimizer, fit.f_locals["self"], list(callbacks)))
 
 
 def second_train_function(model: Any) -> Any:

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import integer
 from tf_sparse_optim._host.distribute import is_shard, key_of, local, on_server
-from tf_sparse_optim._host.fit import finalize_after_fit
 from tf_sparse_optim._host.keras_api import path_of, register
 from tf_sparse_optim._host.state import Slot, working_dtype
 from tf_sparse_optim._host.tracing import before_each_call, in_xla
@@ -236,9 +235,6 @@ class SlicedTraining(Wrapper):
                 "has not been built for it."
             )
         return SlicedWeights._copy_of(self._bank(variable), self.seed or 0)
-
-    def _finalize_after_fit(self) -> None:
-        finalize_after_fit(self)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """What the inner optimizer does at the end of `fit`. It also warns of NaN updates."""

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_sparse_optim._host.arguments import flag, integer
 from tf_sparse_optim._host.keras_api import raw, register
 from tf_sparse_optim._host.state import Slot
+from tf_sparse_optim._host.tracing import before_each_call
 from tf_sparse_optim.ops._rows import assign, read
 from tf_sparse_optim.optimizers._core import average
 from tf_sparse_optim.optimizers._core.gradient import Gradient
@@ -26,6 +27,7 @@ class Averaging(Wrapper):
         return [average.AVERAGE, *average.BOOKKEEPING]
 
     def _step(self, gradients: list[Gradient]) -> None:
+        before_each_call(self._finalize_after_fit)
         for gradient in gradients:
             average.visit(self._state, gradient.weights, self._inner_rows(gradient))
         decay = self._decay(tf.cast(self._steps_taken(), tf.float64))
