@@ -18,11 +18,16 @@ OPTIMIZERS = {
 IDS = np.array([[1], [1], [1], [3]], np.int32)
 
 
+def no_loss(_, y):
+    """In float32: Keras 2 multiplies a fixed and a dynamic loss scale, which overflows float16."""
+    return 0 * tf.reduce_mean(tf.cast(y, tf.float32), [1, 2])
+
+
 def still_model(kind, **options):
     """Its gradients are zero, so what moves it is the noise."""
     ids = keras.Input((1,), dtype="int32")
     model = keras.Model(ids, keras.layers.Embedding(5, WIDTH, "zeros")(ids))
-    model.compile(OPTIMIZERS[kind](), lambda _, y: 0 * tf.reduce_mean(y, [1, 2]), **options)
+    model.compile(OPTIMIZERS[kind](), no_loss, **options)
     return model
 
 
