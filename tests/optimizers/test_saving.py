@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -103,27 +102,21 @@ def load(kind, file):
     return model
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder, unbroken = tmp_path_factory.mktemp("saved"), {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for kind in MAKERS:
-            model = train(compiled(kind))
-            for name in FORMATS:
-                save(model, str(folder / f"{kind}_{name}"))
-            unbroken[kind] = outcome(train(model))
-    run_python("-m", "tests.optimizers.test_saving", folder)
-    return unbroken, json.loads((folder / "resumed.json").read_text())
-
-
-def test_resuming(runs):
-    unbroken, resumed = runs
-    assert len(resumed) == len(MAKERS) >= len(PLAIN) + 3
-    for kind, by_format in resumed.items():
-        assert list(by_format) == FORMATS
-        for name, found in by_format.items():
-            np.testing.assert_array_equal(found, unbroken[kind], f"{kind} from {name}")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("every_format", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_resuming(tmp_path, every_format):
+    unbroken = {}
+    for i, kind in enumerate(MAKERS):
+        takes_turns = i < len(PLAIN) and not every_format  # Plain rules all save in one way.
+        formats = [FORMATS[i % len(FORMATS)]] if takes_turns else FORMATS
+        model = train(compiled(kind))
+        for name in formats:
+            save(model, str(tmp_path / f"{kind}-{name}"))
+        unbroken |= dict.fromkeys((f"{kind}-{name}" for name in formats), outcome(train(model)))
+    run_python("-m", "tests.optimizers.test_saving", tmp_path, *unbroken)
+    resumed = json.loads((tmp_path / "resumed.json").read_text())
+    for file, expected in unbroken.items():
+        np.testing.assert_array_equal(resumed[file], expected, file)
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -184,15 +177,6 @@ def test_state_of_stock_adam_loads_into_ours():
     assert_close(ours, values(theirs))
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    results = {
-        kind: {f: outcome(train(load(kind, str(folder / f"{kind}_{f}")))) for f in FORMATS}
-        for kind in MAKERS
-    }
-    (folder / "resumed.json").write_text(json.dumps(results))
-
-
 @keras_2_only
 def test_keras_2_warns_of_a_bfloat16_table_that_it_could_not_load(tmp_path):
     model = keras.Sequential([keras.Input([1]), keras.layers.Embedding(4, 2, dtype="bfloat16")])
@@ -200,3 +184,9 @@ def test_keras_2_warns_of_a_bfloat16_table_that_it_could_not_load(tmp_path):
     model.optimizer.build(model.trainable_variables)
     with pytest.warns(UserWarning, match="cannot load bfloat16.*tf.train.Checkpoint"):
         model.save(tmp_path / "model.h5")
+
+
+if __name__ == "__main__":
+    folder, files = Path(sys.argv[1]), sys.argv[2:]
+    results = {f: outcome(train(load(f.split("-")[0], str(folder / f)))) for f in files}
+    (folder / "resumed.json").write_text(json.dumps(results))

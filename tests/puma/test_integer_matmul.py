@@ -87,9 +87,10 @@ def test_usual_designs_with_every_input_width(isa, rows):
         assert_array_equal(integer_matmul(x, w, crossbar), reference.integer_matmul(x, w, crossbar))
 
 
-def test_tensorflow_path_equals_the_loops(monkeypatch):
+@pytest.mark.parametrize("first", [0, pytest.param(50, marks=pytest.mark.extended)])
+def test_tensorflow_path_equals_the_loops(monkeypatch, first):
     monkeypatch.setenv("TF_SPARSE_OPTIM_NATIVE", "0")
-    for seed in range(100):
+    for seed in range(first, first + 50):
         case = random_case(seed, most_bits=32 if seed % 8 == 0 else 6)
         assert_array_equal(integer_matmul(*case), reference.integer_matmul(*case), str(case[2]))
 

@@ -178,7 +178,7 @@ def test_a_partition_takes_its_share_of_the_step():
     np.testing.assert_allclose(model.partial_fit([[2.0]], [17.0], [0]).coef_, [2 * 17 / (1 + 16)])
 
 
-@pytest.mark.parametrize("source", ["arrays", pytest.param("dataset", marks=once)])
+@pytest.mark.parametrize("source", ["arrays", pytest.param("dataset", marks=pytest.mark.extended)])
 def test_resuming_with_other_shards_equals_the_unbroken_run(restore, source):
     x, y, _ = problem()
     data = (mixed(x), y) if source == "arrays" else (batches(x, y, NAMES),)
