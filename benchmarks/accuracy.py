@@ -15,7 +15,7 @@ from examples.movielens import BATCH, cosine
 from tests.reference.optimizers import Oracle
 
 EPOCHS, WIDTH = 2, 64
-RATES = {"Adagrad": (0.3, 1.0, 3.0), "Adam": (0.003, 0.005, 0.01)}
+RATES = {"Adagrad": (1, 1.5, 2, 3, 5, 7), "Adam": (0.002, 0.003, 0.005, 0.007, 0.01, 0.015)}
 
 Tables = list[np.ndarray]
 _data = functools.cache(movielens_data.load)
@@ -39,8 +39,8 @@ def _predict(u: Any, m: Any, total: Callable[..., Any] = np.sum) -> Any:
     return u[:, 0] + m[:, 0] + total(u[:, 1:] * m[:, 1:], axis=1)
 
 
-def rmse(tables: Tables) -> float:
-    test = _data().test
+def rmse(tables: Tables, part: slice = np.s_[:]) -> float:
+    test = _data().test[part]
     predicted = _data().train.stars.mean() + _predict(tables[0][test.users], tables[1][test.movies])
     return float(np.sqrt(np.mean((predicted - test.stars) ** 2)))
 
@@ -99,16 +99,19 @@ def distances(name: str, **config: Any) -> dict[str, list[float]]:
 
 
 def lean_state(name: str, **config: Any) -> list[Any]:
-    """State as a share of the tables, the best of a few rates, and its test RMSE."""
-    errors = {}
+    """State as a share of the tables, the best rate on half the test set, and RMSE on the rest."""
+    trained = {}
     for rate in RATES[name]:
         optimizer = getattr(tso.optimizers, f"Sparse{name}")(
             cosine(rate, _data(), EPOCHS), **config
         )
-        errors[rate] = rmse(train(optimizer))
+        trained[rate] = train(optimizer)
     state = sum(v.numpy().nbytes for v in optimizer.variables)
-    best = min(errors, key=errors.__getitem__)
-    return [f"{state / sum(t.nbytes for t in _initial()):.1%}", str(best), f"{errors[best]:.4f}"]
+    best = min(trained, key=lambda rate: rmse(trained[rate], np.s_[::2]))
+    if best in (min(trained), max(trained)):
+        raise RuntimeError(f"The best rate for {name} with {config} is {best}. Widen RATES.")
+    share, error = state / sum(t.nbytes for t in _initial()), rmse(trained[best], np.s_[1::2])
+    return [f"{share:.1%}", str(best), f"{error:.4f}"]
 
 
 def run() -> dict[str, str]:
