@@ -1,5 +1,6 @@
-"""Trains a table of more than 2**31 elements with `fit`. It needs Linux and 14 GB of memory."""
+"""Trains a table of more than 2**31 elements with `fit`. It needs Linux and 15 GB of memory."""
 
+import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -17,11 +18,17 @@ FIRST_BEYOND = 2**31 // WIDTH  # Here a 32-bit offset overflows.
 TRAINED = np.array([1, FIRST_BEYOND - 1, FIRST_BEYOND, ROWS - 3, ROWS - 1, ROWS - 1])
 IDLE = np.array([0, 2, 2**10 - 1, FIRST_BEYOND + 1, ROWS - 2])
 
-# The optimizer, its arguments, the path, and the error to allow.
-RUNS = {
-    "row-wise Adagrad": ("SparseAdagrad", {}, "1", 1e-6),
-    "row-wise Adagrad, TensorFlow path": ("SparseAdagrad", {}, "0", 1e-6),
-    "row-wise Adam, bfloat16 slots": ("SparseAdam", {"slot_dtype": "bfloat16"}, "1", 1e-2),
+# The optimizer, its arguments, and the error to allow.
+OPTIMIZERS = {
+    "row-wise Adagrad": ("SparseAdagrad", {}, 1e-6),
+    "row-wise Adam, bfloat16 slots": ("SparseAdam", {"slot_dtype": "bfloat16"}, 1e-2),
+}
+# TensorFlow's own default for oneDNN depends on the processor.
+PLAIN = {"TF_SPARSE_OPTIM_NATIVE": "1", "TF_ENABLE_ONEDNN_OPTS": "0"}
+SETTINGS = {
+    "native path": PLAIN,
+    "TensorFlow path": PLAIN | {"TF_SPARSE_OPTIM_NATIVE": "0"},
+    "native path, oneDNN": PLAIN | {"TF_ENABLE_ONEDNN_OPTS": "1"},
 }
 
 
@@ -49,8 +56,8 @@ def _expected(name: str, targets: np.ndarray) -> np.ndarray:
 
 def _train(label: str) -> list[Any]:
     """Runs in a process of its own, whose peak memory is the measure."""
-    name, options, native, tolerance = RUNS[label]
-    os.environ["TF_SPARSE_OPTIM_NATIVE"] = native
+    name, options, tolerance = OPTIMIZERS[label]
+    idle = _gigabytes("VmHWM")
     # A random initializer would hold two more tables for a moment.
     table = tso.layers.Embedding(ROWS, WIDTH, "zeros")
     model = tf.keras.Sequential([tf.keras.Input((), dtype="int64"), table])
@@ -70,13 +77,15 @@ def _train(label: str) -> list[Any]:
     held = [*model.trainable_variables, *state]
     needed = sum(np.prod(v.shape) * tf.as_dtype(v.dtype).size for v in held) / 1e9
     peak = _gigabytes("VmHWM")
-    return [label, needed, built, peak, f"{peak / needed - 1:.1%}", f"{error:.0e}"]
+    return [needed, idle, built, peak, f"{peak / needed - 1:.1%}", f"{error:.0e}"]
 
 
 def run() -> dict[str, str]:
     rows = []
-    for label in RUNS:
+    for label, setting in itertools.product(OPTIMIZERS, SETTINGS):
+        os.environ.update(SETTINGS[setting])
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            rows.append(pool.submit(_train, label).result())
-    header = ["", "table and slots, GB", "peak once built", "peak once trained", "excess", "error"]
+            rows.append([label, setting, *pool.submit(_train, label).result()])
+    peaks = ["peak after imports", "once built", "once trained"]
+    header = ["", "", "table and slots, GB", *peaks, "excess", "error"]
     return {"huge_table": timing.table(header, rows)}
