@@ -68,10 +68,11 @@ def copy_states(pairs: list[tuple[Any, Any]]) -> None:
         _copy_weights(original, clone)
 
 
-def finalize_state(layer: Any) -> None:
+def finalize_states(model: Any) -> None:
     """Call it after setting weights: `Normalization` computes from copies of its own."""
-    if layer.weights and hasattr(layer, "finalize_state"):
-        layer.finalize_state()
+    for layer in layers_in(model):
+        if layer.weights and hasattr(layer, "finalize_state"):
+            layer.finalize_state()
 
 
 def _build_like(original: Any, clone: Any) -> None:
@@ -85,8 +86,7 @@ def _copy_weights(original: Any, clone: Any) -> None:
         if KERAS_3:
             for old, new in zip(original.weights, clone.weights):
                 new.trainable = old.trainable
-        for layer in layers_in(clone):
-            finalize_state(layer)
+        finalize_states(clone)
     if KERAS_3 and hasattr(original, "get_vocabulary"):
         # What a lookup layer has learned is in neither its config nor its weights.
         store: dict[str, Any] = {}

@@ -96,6 +96,11 @@ def beside(variable: Any, from_chief: bool = False) -> Iterator[None]:
         yield
 
 
+def on_mirrored_workers() -> bool:
+    """Whether the current strategy is `MultiWorkerMirroredStrategy`."""
+    return isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+
+
 def replicas() -> int:
     """How many replicas take the current step together."""
     return tf.distribute.get_strategy().num_replicas_in_sync

@@ -5,7 +5,7 @@ import tensorflow as tf
 # Private: TensorFlow has no public way to tell that `tf.saved_model.save` is tracing.
 from tensorflow.python.saved_model import save_context
 
-from tf_sparse_optim._host.tracing import callers
+from tf_sparse_optim._host.tracing import called_from, callers
 
 # Private: `model.export` and `ExportArchive` trace before they call `tf.saved_model.save`, and
 # leave no sign of it but their frames on the stack.
@@ -28,7 +28,7 @@ def exporting() -> bool:
 
 def in_saved_model_save() -> bool:
     """Whether `tf.saved_model.save` is at work. It writes variables outside its save context."""
-    return any(f.f_globals.get("__name__") == _SAVER for f in callers())
+    return called_from(_SAVER)
 
 
 def forbid_export() -> None:

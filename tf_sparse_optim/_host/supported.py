@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute import on_server, replicas, strategy_of
+from tf_sparse_optim._host.distribute import on_mirrored_workers, on_server, replicas, strategy_of
 from tf_sparse_optim._host.fit import running_fit
 from tf_sparse_optim._host.keras_api import KERAS_3, path_of, raw
 from tf_sparse_optim._host.stock import layers_of
@@ -44,8 +44,7 @@ def refuse_shards_in_keras_3() -> None:
 
 def refuse_bfloat16_on_workers(name: str, dtype: Any) -> None:
     """Call it before creating a table, whose initial value the chief will broadcast."""
-    is_shared = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
-    if dtype == "bfloat16" and is_shared and replicas() > 1:
+    if dtype == "bfloat16" and on_mirrored_workers() and replicas() > 1:
         raise ValueError(
             f"'{name}' cannot be bfloat16 under MultiWorkerMirroredStrategy, which cannot "
             'broadcast it. Use a float32 table, and `slot_dtype="bfloat16"` to save memory.'
@@ -61,7 +60,7 @@ def refuse_what_keras_3_cannot_run() -> None:
     refuse_shards_in_keras_3()
     strategy = tf.distribute.get_strategy()
     is_cluster = isinstance(strategy, tf.distribute.ParameterServerStrategy) or (
-        isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and replicas() > 1
+        on_mirrored_workers() and replicas() > 1
     )
     if not is_cluster or "experimental_distribute_dataset" in vars(strategy):
         return

@@ -29,7 +29,7 @@ def outermost_graph() -> Any:
 
 def in_dataset() -> bool:
     """Whether `tf.data` is tracing. It will run the function without any `before_each_call`."""
-    return any(frame.f_globals.get("__name__") == _DATASET_TRACER for frame in callers())
+    return called_from(_DATASET_TRACER)
 
 
 def before_each_call(hook: Callable[[], None], in_caller: Callable[[], None] | None = None) -> None:
@@ -59,3 +59,8 @@ def before_each_call(hook: Callable[[], None], in_caller: Callable[[], None] | N
 def callers() -> Iterator[FrameType]:
     """The stack, from the inside out. It finds Keras objects that offer no way to be reached."""
     return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def called_from(module: str) -> bool:
+    """Whether a frame of this module is on the stack."""
+    return any(frame.f_globals.get("__name__") == module for frame in callers())

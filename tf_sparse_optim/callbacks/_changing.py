@@ -17,7 +17,13 @@ import tensorflow as tf
 
 from tf_sparse_optim._host import stock
 from tf_sparse_optim._host.arguments import integer
-from tf_sparse_optim._host.distribute import Pairs, key_of, replicas, sum_over_replicas
+from tf_sparse_optim._host.distribute import (
+    Pairs,
+    key_of,
+    on_mirrored_workers,
+    replicas,
+    sum_over_replicas,
+)
 from tf_sparse_optim._host.fit import BatchCallback, running_fit, second_train_function
 from tf_sparse_optim._host.keras_api import KERAS_3, raw
 from tf_sparse_optim._host.servers import has_racing_workers
@@ -63,9 +69,7 @@ class GradientChanger(BatchCallback):
         if self.seed is not None:
             return self.seed
         # Workers would each draw another seed, and their weights would part.
-        strategy = tf.distribute.get_strategy()
-        is_shared = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
-        return 0 if is_shared else self._drawn_seed
+        return 0 if on_mirrored_workers() else self._drawn_seed
 
     def _change_for(self, optimizer: Any, variables: Iterable[Any]) -> Change:
         places = {key_of(variable): index for index, variable in enumerate(variables)}

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.checkpoint import SavedObject, read_objects
-from tf_sparse_optim._host.cloning import finalize_state, layers_in
+from tf_sparse_optim._host.cloning import finalize_states
 from tf_sparse_optim._host.keras_api import keras, path_of, raw
 from tf_sparse_optim._host.stock import innermost
 from tf_sparse_optim.optimizers._rules.adam import SparseAdam
@@ -73,8 +73,7 @@ def load_addons_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: 
     adam.reset_slots()
     for target, source in writes:
         raw(target).assign(tf.cast(source.read(), raw(target).dtype))
-    for layer in layers_in(model):
-        finalize_state(layer)
+    finalize_states(model)
     adam._counter.assign(state.children["iter"].read())
     rate = state.children.get("learning_rate")
     if rate is not None and rate.key and isinstance(adam._rate_config(), float):

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import choice, integer, number
+from tf_sparse_optim._host.distribute import on_mirrored_workers
 from tf_sparse_optim.optimizers._core.options import optional
 
 # Within these, a unit and all that the slices can hold are normal float32 numbers.
@@ -95,7 +96,7 @@ def first_stream(seed: int | None) -> int:
     """Where a seed's random streams begin. A float64 holds it, as a slot's initial value must."""
     if seed is None:
         # Workers would each draw another seed, and their weights would part.
-        if isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
+        if on_mirrored_workers():
             return first_stream(0)
         return random.getrandbits(48)  # Follows `keras.utils.set_random_seed`.
     return random.Random(seed).getrandbits(48)
