@@ -115,6 +115,9 @@ def test_resuming(tmp_path, every_format):
         unbroken |= dict.fromkeys((f"{kind}-{name}" for name in formats), outcome(train(model)))
     run_python("-m", "tests.optimizers.test_saving", tmp_path, *unbroken)
     resumed = json.loads((tmp_path / "resumed.json").read_text())
+    assert list(resumed) == list(unbroken)
+    assert len({file.split("-")[0] for file in resumed}) == len(MAKERS) >= len(PLAIN) + 3
+    assert not every_format or len(resumed) == len(MAKERS) * len(FORMATS)
     for file, expected in unbroken.items():
         np.testing.assert_array_equal(resumed[file], expected, file)
 
