@@ -1,22 +1,12 @@
 #include "custom_ops/binding/op.h"
 
 #include <cstdio>
-#include <cstring>
 #include <new>
-#include <numeric>
+#include <utility>
+
+#include "custom_ops/binding/variables.h"
 
 namespace tso::binding {
-namespace {
-
-// TensorFlow calls this when a variable's buffer is shared, and hands over both tensors.
-void CopyBuffer(TF_OpKernelContext*, TF_Tensor* source, TF_Tensor* target) {
-  const Tensor from(source), to(target);
-  if (from.bytes() > 0 && from.data<char>() != nullptr) {
-    std::memcpy(to.data<char>(), from.data<char>(), from.bytes());
-  }
-}
-
-}  // namespace
 
 std::vector<int64_t> Tensor::shape() const {
   std::vector<int64_t> dims(rank());
@@ -89,7 +79,7 @@ std::vector<std::string> Attributes::Strings(const char* name) const {
 }
 
 Context::~Context() {
-  if (lock_ != nullptr) TF_ReleaseVariableInputLockHolder(lock_);
+  if (lock_ != nullptr) FindVariableAccess()->unlock(lock_);
 }
 
 Tensor Context::Input(int index) const {
@@ -112,24 +102,19 @@ Tensor Context::Output(int index, const std::vector<int64_t>& shape) const {
   return tensor;
 }
 
-void Context::LockVariables(int count, bool sparse) {
-  sparse_ = sparse;
-  std::vector<int> indices(count);
-  std::iota(indices.begin(), indices.end(), 0);
-  TF_MaybeLockVariableInputMutexesInOrder(context_, /*do_lock=*/true, sparse, indices.data(),
-                                          indices.size(), CopyBuffer, &lock_, status_.get());
+std::vector<Tensor> Context::LockVariables(int count, bool sparse) {
+  const VariableAccess* const access = FindVariableAccess();
+  Require(access != nullptr,
+          "The native library cannot reach variables here. `python -m tf_sparse_optim` says why.");
+  std::vector<TF_Tensor*> raw(count);
+  lock_ = access->lock(context_, count, sparse, raw.data(), status_.get());
+  std::vector<Tensor> buffers(raw.begin(), raw.end());
   status_.Check();
-}
-
-Tensor Context::Variable(int index) const {
-  TF_Tensor* raw = nullptr;
-  TF_GetInputTensorFromVariable(context_, index, /*lock_held=*/true, /*isVariantType=*/false,
-                                sparse_, CopyBuffer, &raw, status_.get());
-  Tensor tensor(raw);
-  status_.Check();
-  Require(raw != nullptr && (tensor.size() == 0 || tensor.data<char>() != nullptr), "Input ", index,
-          " is not an initialized variable on this device.");
-  return tensor;
+  for (int i = 0; i < count; ++i) {
+    Require(raw[i] != nullptr && (buffers[i].size() == 0 || buffers[i].data<char>() != nullptr),
+            "Input ", i, " is not an initialized variable on this device.");
+  }
+  return buffers;
 }
 
 namespace internal {

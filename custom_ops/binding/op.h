@@ -75,18 +75,14 @@ class Context {
   Tensor Input(int index) const;
   Tensor Output(int index, const std::vector<int64_t>& shape) const;
 
-  // Locks the variables that are inputs [0, count) until Compute returns. `sparse` access never
-  // copies a buffer twice, but makes each later read of the whole variable copy it, until
-  // DisableCopyOnRead. One op cannot mix the two kinds: TensorFlow would lock a variable again.
-  void LockVariables(int count, bool sparse);
-
-  // The buffer of a locked variable, which no earlier read shares.
-  Tensor Variable(int index) const;
+  // Locks the variables that are inputs [0, count) until Compute returns, and gives their buffers,
+  // which no earlier read shares. Call it once. `sparse` access never copies a buffer twice, but
+  // makes each later read of the whole variable copy it, until DisableCopyOnRead.
+  std::vector<Tensor> LockVariables(int count, bool sparse);
 
  private:
   TF_OpKernelContext* context_;
-  TF_VariableInputLockHolder* lock_ = nullptr;
-  bool sparse_ = false;
+  void* lock_ = nullptr;
   Status status_;
 };
 

@@ -13,16 +13,16 @@ namespace {
 // Reads an op's locked variables in order, and keeps each tensor alive while it is in use.
 class Reader {
  public:
-  Reader(Context& context, int variables, bool sparse) : context_(context), count_(variables) {
-    context.LockVariables(variables, sparse);
+  Reader(Context& context, int variables, bool sparse)
+      : context_(context), count_(variables), held_(context.LockVariables(variables, sparse)) {
     held_.reserve(context.inputs() + 1);
   }
 
   const Tensor& Variable() {
     Require(next_ < count_, "The op was given too few variables.");
-    held_.push_back(context_.Variable(next_++));
-    if (held_.back().size() > 0) buffers_.push_back(held_.back().data<void>());
-    return held_.back();
+    const Tensor& variable = held_[next_++];
+    if (variable.size() > 0) buffers_.push_back(variable.data<void>());
+    return variable;
   }
 
   // Input `index`, counted from the first that is not a variable.

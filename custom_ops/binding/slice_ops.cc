@@ -37,13 +37,12 @@ class SlicesOp {
 
   void Compute(Context& context) const {
     const int count = format_.count();
-    context.LockVariables(count, /*sparse=*/true);
     slices::Job job = job_;
-    std::vector<Tensor> held;
+    std::vector<Tensor> held = context.LockVariables(count, /*sparse=*/true);
     for (int k = 0; k < count; ++k) {
-      const Tensor& slice = held.emplace_back(context.Variable(k));
+      const Tensor& slice = held[k];
       const int bytes = format_.bytes(k);
-      Require(slice.type() == (bytes == 1 ? TF_INT8 : bytes == 2 ? TF_INT16 : TF_INT32) &&
+      Require(slice.type() == (bytes == 1 ? TF_INT8 : bytes == 2 ? TF_INT16 : TF_INT64) &&
                   slice.shape() == held[0].shape(),
               "Slice ", k, " of '", name_, "' has the wrong type or shape.");
       Require(slice.size() == 0 ||

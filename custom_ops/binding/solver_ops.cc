@@ -66,8 +66,7 @@ class AddAt {
 
   void Compute(Context& context) const {
     const Tensor indices = context.Input(1), updates = context.Input(2);
-    context.LockVariables(1, /*sparse=*/true);
-    const Tensor vector = context.Variable(0);
+    const Tensor vector = std::move(context.LockVariables(1, /*sparse=*/true)[0]);
     Require(vector.type() == TF_DOUBLE && vector.rank() == 1, "`ref` must be a float64 vector.");
     Require(indices.size() == updates.size(), "`indices` and `updates` differ in size.");
     solvers::AddAt(indices.data<int64_t>(), updates.data<double>(), indices.size(),

@@ -1,7 +1,5 @@
 #include "custom_ops/runtime/parallel.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
@@ -12,6 +10,8 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include "custom_ops/runtime/cores.h"
 
 namespace tso {
 namespace {
@@ -96,18 +96,10 @@ class Pool {
   int helpers_ = 0;
 };
 
-int Cores() {
-#if defined(__linux__)
-  cpu_set_t set;
-  if (sched_getaffinity(0, sizeof(set), &set) == 0) return CPU_COUNT(&set);
-#endif
-  return static_cast<int>(std::max(1u, std::thread::hardware_concurrency()));
-}
-
 }  // namespace
 
 int ThreadCount(int64_t requested) {
-  static const int cores = Cores();
+  static const int cores = UsableCores();
   return requested > 0 ? static_cast<int>(std::min<int64_t>(requested, 256)) : cores;
 }
 

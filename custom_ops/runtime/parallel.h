@@ -9,7 +9,7 @@
 
 namespace tso {
 
-// The number of threads to use: `requested`, or for 0 the cores that this process may run on.
+// The number of threads to use: `requested`, or for 0 UsableCores().
 int ThreadCount(int64_t requested);
 
 // Calls task(i) once for each i in [0, count), on up to `threads` threads, in no fixed order.

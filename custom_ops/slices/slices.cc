@@ -85,7 +85,7 @@ class Block {
       } else if (format_.bytes(k) == 2) {
         body(k, static_cast<int16_t*>(job_.slices[k]) + first_);
       } else {
-        body(k, static_cast<int32_t*>(job_.slices[k]) + first_);
+        body(k, static_cast<int64_t*>(job_.slices[k]) + first_);
       }
     }
   }

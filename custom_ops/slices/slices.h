@@ -12,7 +12,7 @@ struct Format {
   Format(int64_t digit_bits, const std::vector<int64_t>& bits);
 
   int count() const { return static_cast<int>(bits.size()); }
-  int bytes(int k) const { return bits[k] <= 8 ? 1 : bits[k] <= 16 ? 2 : 4; }
+  int bytes(int k) const { return bits[k] <= 8 ? 1 : bits[k] <= 16 ? 2 : 8; }
   int64_t high(int k) const { return (int64_t{1} << (bits[k] - 1)) - 1; }
 
   int digit_bits;

@@ -22,7 +22,7 @@ from tests.support import (
     values,
     variable,
 )
-from tf_sparse_optim.native._library import kernels
+from tf_sparse_optim.native._choice import kernels
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("native")]
 

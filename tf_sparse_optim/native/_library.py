@@ -1,40 +1,84 @@
-"""Loads the library, and decides where it can run."""
+"""Loads the library, and says which of its kernels can run in this process."""
 
 import ctypes
+import dataclasses
 import functools
 import os
-import warnings
-import weakref
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.servers import cluster_of, tasks_of
-from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim.native import _bridge
 
 SWITCH = "TF_SPARSE_OPTIM_NATIVE"
 BUNDLED = Path(__file__).with_name("libtf_sparse_optim.so")
 
-_checked_clusters: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Each family of kernels, and whether it writes variables.
+FAMILIES = {
+    "optimizers and exact mode": True,
+    "sliced training": True,
+    "SDCA's scatter": True,
+    "crossbars": False,
+    "SDCA's sweep and k-means": False,
+}
 
 
-def _path() -> Path:
-    return Path(os.environ.get("TF_SPARSE_OPTIM_LIBRARY") or BUNDLED).absolute()
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """What came of loading.
+
+    Attributes:
+        ops: None if it did not load.
+        problem: Why it did not, or why its kernels cannot write variables, and the cure.
+        bridge: The file through which they do, if TensorFlow's C API is not enough.
+    """
+
+    path: Path
+    ops: ModuleType | None = None
+    problem: str | None = None
+    bridge: Path | None = None
+
+    def obstacle(self, writes_variables: bool) -> str | None:
+        return self.problem if writes_variables or self.ops is None else None
+
+    @functools.cached_property
+    def functions(self) -> ctypes.CDLL:
+        functions = ctypes.CDLL(str(self.path))
+        functions.tso_instruction_set.restype = ctypes.c_char_p
+        functions.tso_reaches_variables.restype = ctypes.c_bool
+        return functions
 
 
 @functools.cache
-def _load() -> tuple[Any, str]:
-    """The ops, or None and the reason."""
-    if not _path().exists():
-        return None, f"{_path()} does not exist. Install a C++17 compiler and reinstall the package"
+def load() -> Library:
+    path = Path(os.environ.get("TF_SPARSE_OPTIM_LIBRARY") or BUNDLED).absolute()
+    if not path.exists():
+        cure = "Install a C++17 compiler and reinstall the package"
+        return Library(path, problem=f"{path} does not exist. {cure}")
     try:
-        return tf.load_op_library(str(_path())), ""
-    except (tf.errors.OpError, OSError, RuntimeError) as error:
-        return None, f"{_path()} did not load: {error}"
+        library = Library(path, tf.load_op_library(str(path)))
+        is_complete = library.functions.tso_reaches_variables()
+    except (tf.errors.OpError, OSError, RuntimeError, AttributeError) as error:
+        return Library(path, problem=f"{path} did not load: {error}")
+    return library if is_complete else _with_bridge(library)
 
 
-def _switch() -> str:
+def _with_bridge(library: Library) -> Library:
+    try:
+        bridge = ctypes.CDLL(str(path := _bridge.built()))
+    except _bridge.BridgeError as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"the one in the cache did not load ({error}). Delete it"
+    else:
+        library.functions.tso_use_bridge(bridge.tso_lock_variables, bridge.tso_unlock_variables)
+        return dataclasses.replace(library, bridge=path)
+    problem = f"TensorFlow {tf.__version__} needs a bridge to its variables, and {cause}"
+    return dataclasses.replace(library, problem=problem)
+
+
+def switch() -> str:
     value = os.environ.get(SWITCH, "")
     if value not in ("", "0", "1"):
         raise ValueError(f"{SWITCH} must be 0 (off), 1 (required) or unset, got {value!r}.")
@@ -42,79 +86,41 @@ def _switch() -> str:
 
 
 def available() -> bool:
-    """Whether the native library is switched on and loads."""
-    return _switch() != "0" and _load()[0] is not None
+    """Whether the native library is switched on, and all of its kernels can run."""
+    return switch() != "0" and load().problem is None
 
 
 def status() -> str:
     """One line: where the library is and which instruction set it uses, or why it is not in use."""
-    if _switch() == "0":
+    if switch() == "0":
         return f"off: {SWITCH}=0"
-    if not available():
-        return f"not loaded: {_load()[1]}"
-    instruction_set = ctypes.CDLL(str(_path())).tso_instruction_set
-    instruction_set.restype = ctypes.c_char_p
-    return f"loaded: {_path()} ({instruction_set().decode()})"
+    library = load()
+    if library.ops is None:
+        return f"not loaded: {library.problem}"
+    found = f"{library.path} ({library.functions.tso_instruction_set().decode()})"
+    return f"partly loaded: {found}. {library.problem}" if library.problem else f"loaded: {found}"
 
 
-@functools.cache
-def _warn_missing(reason: str) -> None:
-    warnings.warn(
-        f"tf_sparse_optim is running its slower TensorFlow path, because {reason}. "
-        f"Set {SWITCH}=0 to choose that path without this warning.",
-        stacklevel=2,
-    )
-
-
-def _on_cpu(value: Any) -> bool:
-    device_type = tf.DeviceSpec.from_string(value.device).device_type
-    if device_type is None:
-        return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-    return device_type == "CPU"
-
-
-def _check_cluster(strategy: Any, ops: Any) -> None:
-    """Asks each task, once. TensorFlow's own error would come late, and name no cure."""
-    if strategy in _checked_clusters:
-        return
-    for task in tasks_of(strategy):
-        try:
-            with tf.init_scope(), tf.device(f"{task}/device:CPU:0"):
-                ops.tso_present().numpy()
-        except tf.errors.UnavailableError:
-            continue  # A worker may be down for a while.
-        except tf.errors.NotFoundError as error:
-            raise RuntimeError(
-                f"{task} has not loaded the native library of tf_sparse_optim. Every server and "
-                "worker must `import tf_sparse_optim` before it starts, and "
-                "`python -m tf_sparse_optim` must report the library as loaded there. Or set "
-                f"{SWITCH}=0 on the chief, which needs nothing of them."
-            ) from error
-    _checked_clusters.add(strategy)
-
-
-def kernels(*operands: Any) -> Any:
-    """The module of native ops if they can run here on these tensors or variables, else None."""
-    if _switch() == "0":
-        return None
-    ops, reason = _load()
-    if ops is None and _switch() == "1":
-        raise RuntimeError(f"{SWITCH}=1 requires the native library, but {reason}.")
-    if in_xla() or not all(map(_on_cpu, operands)):
-        return None
-    if ops is None:
-        _warn_missing(reason)
-    elif strategy := cluster_of(operands):
-        _check_cluster(strategy, ops)
-    return ops
+def report() -> list[str]:
+    """Lines on the library, and on each family of kernels."""
+    lines = [f"Native library {status()}"]
+    library = None if switch() == "0" else load()
+    for family, writes_variables in FAMILIES.items():
+        is_native = library is not None and not library.obstacle(writes_variables)
+        lines.append(f"  {family}: {'native' if is_native else 'TensorFlow path'}")
+    if library and library.bridge:
+        lines.append(f"Bridge to variables: {library.bridge}")
+    if library and library.ops:
+        lines.append(f"Threads: {threads() or library.functions.tso_usable_cores(b'')}")
+    return lines
 
 
 def threads() -> int:
-    """The `threads` attribute of a native op: TensorFlow's own setting, 0 meaning every core."""
+    """The `threads` attribute of a native op: TensorFlow's setting, or 0 for the op's choice."""
     configured = tf.config.threading.get_intra_op_parallelism_threads()
     return max(configured or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0), 0)
 
 
 # A parameter server runs the ops without calling any Python of ours, so importing registers them.
 if os.environ.get(SWITCH) != "0":
-    _load()
+    load()
