@@ -7,7 +7,7 @@ SOURCES := $(shell find custom_ops -type f)
 # The install skips compiling every module, so those in use must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo puma-demo test test-all lint docs benchmark
+.PHONY: demo puma-demo test test-all lint docs benchmark matrix
 
 demo: $(VENV)/.installed
 	$(RUN) examples.movielens
@@ -31,6 +31,9 @@ docs: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(RUN) benchmarks
+
+matrix: $(VENV)/.installed
+	$(RUN) benchmarks matrix
 
 $(VENV)/.installed: pyproject.toml setup.py $(SOURCES)
 	$(PYTHON) -m venv $(VENV)

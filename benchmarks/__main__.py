@@ -1,4 +1,7 @@
-"""Runs benchmarks, and writes their tables and plots into the docs. Keep the machine quiet."""
+"""Runs benchmarks, and writes their tables and plots into the docs. Keep the machine quiet.
+
+Without names it runs all but `matrix`.
+"""
 
 import argparse
 import multiprocessing
@@ -25,9 +28,9 @@ def fill(block: str, table: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"Any of {', '.join(NAMES)}. The default is all.")
+    parser.add_argument("names", nargs="*", help=f"Any of {', '.join(NAMES)}, or matrix.")
     names = parser.parse_args().names or NAMES
-    if unknown := sorted(set(names) - set(NAMES)):
+    if unknown := sorted(set(names) - {*NAMES, "matrix"}):
         parser.error(f"There is no benchmark {unknown[0]!r}. Choose from {', '.join(NAMES)}.")
     for name in names:
         # A process each, so that none inherits another's memory or threads.

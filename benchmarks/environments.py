@@ -1,10 +1,11 @@
-"""The peers' environments, each installed on first use into `.envs/`.
+"""The environments of the peers and of older TensorFlows, installed on first use into `.envs/`.
 
-python -m benchmarks.environments NAME  # installs one
+python -m benchmarks.environments NAME...  # installs these
 """
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,26 +14,40 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 
-# The arguments of each `pip install`. The addons environment also runs the test suite.
+# Each earlier minor TensorFlow with a Keras of its day, and both wheels where they differ.
+_RELEASES = {
+    "2.16": ("tensorflow-cpu", "2.16.2", "3.3.3"),
+    "2.17": ("tensorflow-cpu", "2.17.1", "3.5.0"),
+    "2.18": ("tensorflow-cpu", "2.18.1", "3.8.0"),
+    "2.19": ("tensorflow-cpu", "2.19.1", "3.10.0"),
+    "2.20": ("tensorflow", "2.20.0", "3.11.3"),
+    "2.21": ("tensorflow", "2.21.0", "3.13.2"),
+}
+VERSIONS = ("addons", *_RELEASES, "keras3", "legacy")
+_TESTING = ("hypothesis", "pytest", "pytest-xdist")
+_IS_ARM = platform.machine() == "aarch64"  # It has no wheel of tensorflow-cpu, or of Addons.
+
+# The arguments of each `pip install`. The addons environment also runs the whole test suite.
 _INSTALLS = {
     "addons": [
-        [
-            "tensorflow==2.15.*",
-            "tensorflow-addons==0.23.*; platform_machine != 'aarch64'",  # It has no wheel for that.
-            *("hypothesis", "pytest", "pytest-xdist", "scikit-learn", "scipy"),
-        ]
+        ["tensorflow==2.15.*", *_TESTING, "scikit-learn", "scipy"]
+        + ([] if _IS_ARM else ["tensorflow-addons==0.23.*"])
     ],
     "torch": [["torch==2.13.0", "numpy"], ["--no-deps", "fbgemm-gpu-cpu==1.8.0"]],
+    **{
+        name: [[f"{'tensorflow' if _IS_ARM else wheel}=={version}", f"keras=={keras}", *_TESTING]]
+        for name, (wheel, version, keras) in _RELEASES.items()
+    },
 }
 
 
-def _python_for_addons() -> str:
+def _older_python() -> str:
     if sys.version_info < (3, 12):
         return sys.executable
     for name in filter(None, map(shutil.which, ("python3.11", "python3.10"))):
         if subprocess.run([name, "--version"], capture_output=True).returncode == 0:
             return name
-    raise SystemExit("TensorFlow 2.15 needs Python 3.10 or 3.11. Put one on the PATH.")
+    raise SystemExit("The older TensorFlows need Python 3.11. Put it on the PATH.")
 
 
 def python(name: str) -> str:
@@ -42,7 +57,7 @@ def python(name: str) -> str:
     home, installs = ROOT / ".envs" / name, _INSTALLS[name]
     interpreter, stamp = str(home / "bin/python"), home / ".installed"
     if not stamp.exists() or stamp.read_text() != str(installs):
-        base = _python_for_addons() if name == "addons" else sys.executable
+        base = sys.executable if name == "torch" else _older_python()
         subprocess.run([base, "-m", "venv", home], check=True)
         for arguments in installs:
             pip = [interpreter, "-m", "pip", "install", "--quiet", "--no-compile"]
@@ -51,17 +66,21 @@ def python(name: str) -> str:
     return interpreter
 
 
+def settings(name: str) -> dict[str, str]:
+    """The environment variables of a process in an environment."""
+    own = {"TF_USE_LEGACY_KERAS": str(int(name == "legacy")), "TF_CPP_MIN_LOG_LEVEL": "2"}
+    return {**os.environ, **own}
+
+
 def ask(name: str, module: str, question: Any) -> Any:
     """Runs a module in an environment, with JSON as its argument and as its last line."""
-    settings = {"TF_USE_LEGACY_KERAS": str(int(name == "legacy")), "TF_CPP_MIN_LOG_LEVEL": "2"}
     command = [python(name), "-m", module, json.dumps(question)]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=ROOT, env=settings(name), capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{module} failed in the {name} environment:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
 if __name__ == "__main__":
-    python(sys.argv[1])
+    for name in sys.argv[1:]:
+        python(name)

@@ -23,15 +23,16 @@ from tests.support import (
 )
 
 
-def oracle_of_fit(name, config):
+def oracle_of_fit(name, config, wrap=lambda same: same):
     """What `fit(recommender())` should do, with the gradients worked out in NumPy."""
     oracle = Oracle(name, recommender().get_weights(), **arguments(name, config))
+    outer = wrap(oracle)
     for ids, y in zip(*(np.split(part, 6) for part in ratings())):
         table, kernel, bias = oracle.weights
         features = table[ids].reshape(8, -1)
         error = 2 * (features @ kernel + bias - y) / 8
-        oracle.step([(ids, (error @ kernel.T).reshape(8, 2, -1)), features.T @ error, error.sum(0)])
-    return oracle
+        outer.step([(ids, (error @ kernel.T).reshape(8, 2, -1)), features.T @ error, error.sum(0)])
+    return outer
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -17,13 +18,19 @@ def pages(found):
     return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
 
 
+def run_snippets(page, folder):
+    """Returns the names that they define."""
+    script = Path(folder, "snippets.py")  # A real file, in which AutoGraph finds the source.
+    script.write_text("\n".join(SNIPPET.findall(page.read_text())))
+    exec(compile(script.read_text(), script, "exec"), names := {"__name__": "snippets"})
+    return names
+
+
 @pages([page for page in PAGES if SNIPPET.search(page.read_text())])
 def test_snippets_run_in_order(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/fixtures/addons", tmp_path / "checkpoints")
     monkeypatch.chdir(tmp_path)
-    script = tmp_path / "snippets.py"  # A real file, in which AutoGraph finds the source.
-    script.write_text("\n".join(SNIPPET.findall(page.read_text())))
-    exec(compile(script.read_text(), script, "exec"), {"__name__": "snippets"})
+    run_snippets(page, tmp_path)
 
 
 @pages(PAGES)

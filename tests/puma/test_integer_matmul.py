@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from tests.reference import crossbar as reference
 from tf_sparse_optim.native import _library
+from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.puma import Crossbar, Device, integer_matmul
 
 pytestmark = pytest.mark.once
@@ -206,6 +207,6 @@ def test_the_op_refuses_what_it_cannot_run(native, change):
     good |= {"normals": [], "read_seed": 0, "window": [1, 1, 1, 1], "groups": 1, "threads": 1}
     good |= {"rows": 8, "weight_bits": 8, "input_bits": 8, "cell_bits": 2, "dac_bits": 1}
     good |= {"adc_step": 1, "adc_top": 255}
-    assert_array_equal(_library.kernels().tso_crossbar(**good), 3)
+    assert_array_equal(kernels().tso_crossbar(**good), 3)
     with pytest.raises(tf.errors.InvalidArgumentError):
-        _library.kernels().tso_crossbar(**{**good, **change})
+        kernels().tso_crossbar(**{**good, **change})

@@ -7,7 +7,7 @@ from sklearn import cluster
 
 from examples import fashion_mnist_data
 from tests.reference import kmeans
-from tf_sparse_optim.native._library import kernels
+from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.solvers import MiniBatchKMeans
 
 pytestmark = pytest.mark.once

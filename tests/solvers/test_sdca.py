@@ -11,7 +11,7 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
 from tests.reference import linear
-from tf_sparse_optim.native._library import kernels
+from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.solvers import SDCA
 from tf_sparse_optim.solvers._losses import LOSSES
 

@@ -40,8 +40,10 @@ def key_of(variable: Any) -> str:
     # Private: these are the attributes by which Keras's own optimizers find a variable's slots.
     for holder in (variable, getattr(variable, "_handle", variable)):
         if hasattr(holder, "_distributed_container"):
-            return holder._distributed_container()._unique_id
-    return variable._unique_id
+            variable = holder._distributed_container()
+            break
+    is_in_session = getattr(variable, "_in_graph_mode", False)
+    return variable._shared_name if is_in_session else variable._unique_id
 
 
 def strategy_of(variable: Any) -> Any:

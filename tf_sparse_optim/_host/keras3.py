@@ -10,10 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute import beside, key_of, sum_over_replicas
-from tf_sparse_optim._host.keras_api import keras, path_of, raw
+from tf_sparse_optim._host.keras_api import keras, path_of, raw, require_working_keras
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.state import Slot, State, in_saved_order, with_gradients
 from tf_sparse_optim._host.supported import refuse_what_keras_3_cannot_run
 from tf_sparse_optim._host.tracing import callers
+from tf_sparse_optim._host.widening import held_as
 
 
 def _is_overwritten(variable: Any) -> bool:
@@ -41,7 +43,18 @@ def _keep_loss_scaling_sparse() -> None:
 class HostOptimizer(keras.optimizers.Optimizer):
     built: bool
 
+    # Up to Keras 3.5 the count of calls is the attribute `iterations`.
+    @property
+    def iterations(self) -> Any:
+        steps = self.gradient_accumulation_steps
+        return raw(self._iterations) // steps if steps else self._iterations
+
+    @iterations.setter
+    def iterations(self, counter: Any) -> None:
+        self._iterations = counter
+
     def __init__(self, learning_rate: Any, name: str | None) -> None:
+        require_working_keras(self)
         refuse_what_keras_3_cannot_run()
         super().__init__(learning_rate=learning_rate, name=name)
         self._state = State()
@@ -83,12 +96,13 @@ class HostOptimizer(keras.optimizers.Optimizer):
 
     def _create(self, slot: Slot, variable: Any) -> Any:
         owner = "" if variable is None else path_of(variable).replace("/", "_") + "_"
-        with beside(self._iterations, from_chief=True) if variable is None else beside(variable):
+        place = beside(self._iterations, from_chief=True) if variable is None else beside(variable)
+        with place, held_as(slot.dtype_for(variable)) as dtype:
             return self.add_variable(
                 slot.shape_for(variable),
                 slot.initial,
-                slot.dtype_for(variable).name,
-                aggregation="none",
+                dtype.name,
+                aggregation="only_first_replica",  # Unused. Up to 3.6 there is no "none".
                 name=owner + slot.saved_name,
             )
 
@@ -98,6 +112,7 @@ class HostOptimizer(keras.optimizers.Optimizer):
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         """Takes one step. Without `trainable_variables`, those given to `build` are meant."""
+        refuse_sessions("Keras 3", "Install tf-keras and set TF_USE_LEGACY_KERAS=1")
         grads = list(grads)
         if not grads:
             return
@@ -123,7 +138,9 @@ class HostWrapper(HostOptimizer):
     def __init__(self, optimizer: Any, name: str | None) -> None:
         super().__init__(learning_rate=lambda: 0.0, name=name)
         self.inner_optimizer = optimizer
-        self.__dict__["_iterations"] = optimizer._iterations
+        held = vars(optimizer)
+        counter = held["_iterations" if "_iterations" in held else "iterations"]
+        self.__dict__["_iterations"] = counter
 
     def build(self, variables: Sequence[Any]) -> None:
         """Creates the state for these variables. `fit` and the first step do so by themselves."""

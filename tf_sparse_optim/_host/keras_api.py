@@ -1,5 +1,6 @@
 """The Keras that `tf.keras` is."""
 
+import sys
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -8,6 +9,32 @@ T = TypeVar("T")
 
 keras: Any = tf.keras
 KERAS_3: bool = not hasattr(keras.optimizers.Optimizer, "minimize")
+PACKAGE = sys.modules[keras.Model.__module__.split(".")[0]]
+
+# Private: up to Keras 3.6, `keras.Variable` is a subclass of what layers and optimizers create.
+_KERAS_VARIABLE = sys.modules["keras.src.backend"].Variable if KERAS_3 else ()
+
+
+def why_keras_cannot_work() -> str | None:
+    if not KERAS_3:
+        return None
+    if (backend := PACKAGE.backend.backend()) != "tensorflow":
+        return (
+            f"it needs the TensorFlow backend, and Keras runs on {backend}. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported"
+        )
+    if tuple(map(int, PACKAGE.__version__.split(".")[:2])) < (3, 3):
+        return (
+            f"it needs Keras 3.3 or later, and this is {PACKAGE.__version__}. Run "
+            "`pip install --upgrade keras`, or install tf-keras and set TF_USE_LEGACY_KERAS=1"
+        )
+    return None
+
+
+def require_working_keras(user: object) -> None:
+    """The first thing that an optimizer, a layer or a callback does."""
+    if cause := why_keras_cannot_work():
+        raise RuntimeError(f"tf_sparse_optim cannot create {type(user).__name__}: {cause}.")
 
 
 def register(cls: T) -> T:
@@ -19,7 +46,7 @@ def raw(variable: Any) -> Any:
     """The `tf.Variable` in a Keras or autocast variable, which TensorFlow's ops would copy."""
     if KERAS_3:
         # Private: the public `value` casts under mixed precision.
-        return variable._value if isinstance(variable, keras.Variable) else variable
+        return variable._value if isinstance(variable, _KERAS_VARIABLE) else variable
     # Private: Keras 2's AutoCastVariable offers no public way in.
     return variable._variable if hasattr(variable, "true_dtype") else variable
 

@@ -14,9 +14,11 @@ import tensorflow as tf
 from tf_sparse_optim._host.distribute import Pairs, beside, key_of, replicas, sum_over_replicas
 from tf_sparse_optim._host.export import in_saved_model_save
 from tf_sparse_optim._host.keras_api import keras, path_of, raw
+from tf_sparse_optim._host.sessions import in_session, one_op_in_sessions, require_resource
 from tf_sparse_optim._host.sharding import is_sharded, parts
 from tf_sparse_optim._host.state import Slot, State, in_saved_order, with_gradients
 from tf_sparse_optim._host.tracing import callers
+from tf_sparse_optim._host.widening import held_as
 
 
 def _is_saving(*modules: str) -> bool:
@@ -85,6 +87,8 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
         )
         if not new:
             return
+        for variable in (*new, self._counter):
+            require_resource(variable)
         for slot, variable in in_saved_order(self._layout(), new):
             if self._state.find(slot.name, variable) is None:
                 self._state.add(slot.name, variable, self._create(slot, variable))
@@ -93,14 +97,12 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
     def _create(self, slot: Slot, variable: Any) -> Any:
         """As `add_slot` does, but in any dtype."""
         name, shape, dtype = slot.saved_name, slot.shape_for(variable), slot.dtype_for(variable)
-        with beside(self._counter, from_chief=True) if variable is None else beside(variable):
-            created = tf.Variable(
-                functools.partial(slot.initial, shape, dtype),
-                trainable=False,
-                name="/".join(
-                    [self._name, *([] if variable is None else [path_of(variable)]), name]
-                ),
-            )
+        path = "/".join([self._name, *([] if variable is None else [path_of(variable)]), name])
+        place = beside(self._counter, from_chief=True) if variable is None else beside(variable)
+        with place, held_as(dtype) as held:
+            initial = functools.partial(slot.initial, shape, held)
+            created = tf.Variable(initial, trainable=False, name=path)
+        keras.__internal__.backend.track_variable(created)  # Keras's own session initializes it.
         if variable is None:
             self._track_trackable(created, name)
             self._handle_deferred_dependencies(name, created)
@@ -174,7 +176,9 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
             if experimental_aggregate_gradients and not skip_gradients_aggregation:
                 pairs = self._aggregate_gradients(self._transform_unaggregated_gradients(pairs))
             with tf.name_scope(name or self._name):
-                self._apply_pairs(self._transform_gradients(pairs))
+                step = one_op_in_sessions(self._apply_pairs)(self._transform_gradients(pairs))
+            if in_session():
+                return step
         if tf.executing_eagerly():
             return self.iterations
         if replicas() == 1:
@@ -197,8 +201,7 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
 
     # Addons' wrappers come in here, a variable at a time, and count the step themselves.
     def _resource_apply_dense(self, grad: Any, handle: Any, apply_state: Any = None) -> Any:
-        self._apply_alone(grad, handle)
-        return tf.no_op()
+        return one_op_in_sessions(self._apply_alone)(grad, handle) or tf.no_op()
 
     def _resource_apply_sparse(
         self, grad: tf.Tensor, handle: Any, indices: tf.Tensor, apply_state: Any = None

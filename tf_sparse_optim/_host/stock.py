@@ -5,10 +5,12 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tf_sparse_optim._host.distribute import Pairs, key_of, replicas
+from tf_sparse_optim._host.distribute import Pairs, key_of, replicas, sum_over_replicas
 from tf_sparse_optim._host.keras_api import KERAS_3, keras
 
 _LEGACY = {} if KERAS_3 else {"use_legacy_optimizer": True}
+# Up to Keras 3.4, `apply` clips each call's gradients, before it accumulates them.
+_CLIPS_FIRST = KERAS_3 and "_clip_gradients" in keras.optimizers.Optimizer.apply.__code__.co_names
 
 _patches: dict[tuple[int, str], list[Any]] = {}
 
@@ -146,8 +148,9 @@ def changing_gradients(optimizer: Any, change: Callable[[Pairs], Pairs]) -> Iter
 
     def changing(variables: list[Any]) -> Any:
         def clip(gradients: list[Any]) -> list[Any]:
-            pairs = change(list(zip(gradients, variables, strict=True)))
-            return kind._clip_gradients(optimizer, [gradient for gradient, _ in pairs])
+            pairs = list(zip(gradients, variables, strict=True))
+            pairs = sum_over_replicas(pairs) if _CLIPS_FIRST else pairs
+            return kind._clip_gradients(optimizer, [gradient for gradient, _ in change(pairs)])
 
         return patched(optimizer, "_clip_gradients", clip)
 
@@ -157,11 +160,22 @@ def changing_gradients(optimizer: Any, change: Callable[[Pairs], Pairs]) -> Iter
         with changing(variables), patched(optimizer, "_all_reduce_sum_gradients", list):
             kind._backend_apply_gradients(optimizer, [g for g, _ in pairs], variables)
 
+    def apply_early_3(gradients: list[Any], variables: Any = None) -> None:
+        variables = optimizer._trainable_variables if variables is None else variables
+        present = [v for g, v in zip(gradients, variables) if g is not None]
+        with changing(present), patched(optimizer, "_all_reduce_sum_gradients", list):
+            kind.apply(optimizer, gradients, variables)
+
     def apply_2(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
         pairs = list(grads_and_vars)
         with changing([variable for gradient, variable in pairs if gradient is not None]):
             return kind.apply_gradients(optimizer, pairs, *args, **kwargs)
 
-    name, apply = ("_backend_apply_gradients", apply_3) if KERAS_3 else ("apply_gradients", apply_2)
-    with patched(optimizer, name, apply):
+    if not KERAS_3:
+        hook = patched(optimizer, "apply_gradients", apply_2)
+    elif _CLIPS_FIRST:
+        hook = patched(optimizer, "apply", apply_early_3)
+    else:
+        hook = patched(optimizer, "_backend_apply_gradients", apply_3)
+    with hook:
         yield

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import flag
 from tf_sparse_optim._host.fit import CheckpointWithin
+from tf_sparse_optim._host.keras_api import require_working_keras
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.stock import layers_of
 from tf_sparse_optim.ops._rows import assign, read
 from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
@@ -27,6 +29,8 @@ class AverageModelCheckpoint(CheckpointWithin):
     """
 
     def __init__(self, update_weights: bool, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        require_working_keras(self)
+        refuse_sessions(type(self).__name__)
         super().__init__(filepath, *args, **kwargs)
         self.update_weights = flag("update_weights", update_weights)
 

@@ -25,8 +25,9 @@ from tf_sparse_optim._host.distribute import (
     sum_over_replicas,
 )
 from tf_sparse_optim._host.fit import BatchCallback, running_fit, second_train_function
-from tf_sparse_optim._host.keras_api import KERAS_3, raw
+from tf_sparse_optim._host.keras_api import KERAS_3, raw, require_working_keras
 from tf_sparse_optim._host.servers import has_racing_workers
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.tracing import callers
 from tf_sparse_optim.optimizers._core.gradient import Gradient, from_keras
 from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
@@ -56,6 +57,8 @@ class GradientChanger(BatchCallback):
     """A subclass implements `_changed`."""
 
     def __init__(self, seed: int | None) -> None:
+        require_working_keras(self)
+        refuse_sessions(type(self).__name__)
         super().__init__()
         self.seed = optional(integer, "seed", seed, at_least=0, at_most=2**63 - 1)
         self._drawn_seed = random.getrandbits(63)  # Follows `keras.utils.set_random_seed`.

@@ -7,7 +7,14 @@ import tensorflow as tf
 from tf_sparse_optim._host.access import unannounced
 from tf_sparse_optim._host.arguments import number
 from tf_sparse_optim._host.distribute import replicas
-from tf_sparse_optim._host.keras_api import keras, path_of, raw, register, substitute
+from tf_sparse_optim._host.keras_api import (
+    keras,
+    path_of,
+    raw,
+    register,
+    require_working_keras,
+    substitute,
+)
 from tf_sparse_optim._host.sharding import is_sharded, parts
 from tf_sparse_optim._host.state import working_dtype
 from tf_sparse_optim._host.supported import refuse_bfloat16_on_workers, refuse_shards_in_keras_3
@@ -51,6 +58,7 @@ class Embedding(keras.layers.Embedding):
         lookup_l2: float | None = None,
         **kwargs: Any,
     ) -> None:
+        require_working_keras(self)
         lookup_l2 = optional(number, "lookup_l2", lookup_l2, at_least=0)
         super().__init__(
             input_dim, output_dim, embeddings_initializer, embeddings_regularizer, *args, **kwargs
@@ -87,7 +95,7 @@ class Embedding(keras.layers.Embedding):
         if in_xla():
             rows = Rows(flat).zero_others(rows)
         if self.lookup_l2:
-            is_first = first_occurrences(flat) == tf.range(tf.size(flat))
+            is_first = tf.equal(first_occurrences(flat), tf.range(tf.size(flat)))
             once = Rows(keep=is_first).zero_others(tf.cast(rows, working_dtype(self.embeddings)))
             self.add_loss(self.lookup_l2 * tf.reduce_sum(tf.square(once)))
         outputs = tf.reshape(rows, tf.concat([tf.shape(ids), [self.output_dim]], axis=0))

@@ -26,7 +26,7 @@ def distinct(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     if not in_xla():
         return tuple(tf.unique(ids))
     first = first_occurrences(ids)
-    return tf.where(first == tf.range(tf.size(ids)), ids, -tf.ones_like(ids)), first
+    return tf.where(tf.equal(first, tf.range(tf.size(ids))), ids, -tf.ones_like(ids)), first
 
 
 def sum_duplicates(ids: Any, values: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -104,9 +104,10 @@ class Rows:
         if self.ids is None:
             assign(variable, values)
         else:
-            tf.raw_ops.ResourceScatterUpdate(
-                resource=variable.handle, indices=self.ids, updates=values
-            )
+            # A GPU scatters flags only by int32 ids.
+            is_short = variable.dtype == tf.bool and variable.shape[0] < 2**31
+            ids = tf.cast(self.ids, tf.int32) if is_short else self.ids
+            tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
 
     def fill(self, variable: Any, value: Any) -> None:
         shape = variable.shape.as_list()

@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_optim._host.sessions import one_op_in_sessions
 from tf_sparse_optim.ops._checks import dense, integers, require
 from tf_sparse_optim.ops._duplicates import first_occurrences
 from tf_sparse_optim.ops._shards import Partition, Shards
@@ -26,11 +27,12 @@ def _flatten(shards: Shards, ids: Any, updates: Any) -> tuple[tf.Tensor, tf.Tens
     rule = f"`updates` must be a scalar or have the shape of `ids` followed by {shards.row_shape}"
     if not updates.shape.is_compatible_with(ids.shape.concatenate(shards.row_shape)):
         raise ValueError(f"{rule}, got ids {ids.shape} and updates {updates.shape}.")
-    fits = tf.reduce_all(tf.shape(updates) == tf.concat([tf.shape(ids), row], 0))
+    fits = tf.reduce_all(tf.equal(tf.shape(updates), tf.concat([tf.shape(ids), row], 0)))
     with tf.control_dependencies([require(fits, f"{rule}, got", tf.shape(updates))]):
         return tf.reshape(ids, [-1]), tf.reshape(updates, flat_shape)
 
 
+@one_op_in_sessions
 def scatter_add(table: Any, ids: Any, updates: Any, *, partition: Partition = "contiguous") -> None:
     """Adds to rows of a table in place: `table[ids[i]] += updates[i]`.
 
@@ -64,6 +66,7 @@ def scatter_add(table: Any, ids: Any, updates: Any, *, partition: Partition = "c
     shards.scatter(tf.raw_ops.ResourceScatterNdAdd, ids, updates)
 
 
+@one_op_in_sessions
 def scatter_update(
     table: Any, ids: Any, updates: Any, *, partition: Partition = "contiguous"
 ) -> None:

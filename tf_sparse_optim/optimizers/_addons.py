@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_sparse_optim._host.checkpoint import SavedObject, read_objects
 from tf_sparse_optim._host.cloning import finalize_states
 from tf_sparse_optim._host.keras_api import keras, path_of, raw
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.stock import innermost
 from tf_sparse_optim.optimizers._rules.adam import SparseAdam
 
@@ -33,6 +34,7 @@ def load_addons_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: 
         model: A built model of the same architecture.
         optimizer: A `LazyAdam` or a `SparseAdam`. By default, the model's own.
     """
+    refuse_sessions("`load_addons_checkpoint`", "Use `tf.train.Checkpoint`")
     optimizer = optimizer or getattr(model, "optimizer", None)
     adam = innermost(optimizer)[0]
     if not isinstance(adam, SparseAdam):

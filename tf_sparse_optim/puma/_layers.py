@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.keras_api import current, keras, register
+from tf_sparse_optim._host.keras_api import current, keras, register, require_working_keras
 from tf_sparse_optim.puma import _product
 from tf_sparse_optim.puma._config import Crossbar, as_crossbar, seeded
 from tf_sparse_optim.puma._format import Format
@@ -28,6 +28,7 @@ class CrossbarLayer(keras.layers.Layer):
     _window = Window()
 
     def __init__(self, *, crossbar: Crossbar | Mapping[str, Any] | None, **kwargs: Any) -> None:
+        require_working_keras(self)
         for name in ("lora_rank", "lora_alpha", "quantization_config"):
             if kwargs.pop(name, None) is not None:
                 _refuse(f"`{name}`")

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.cloning import layers_in
 from tf_sparse_optim._host.keras_api import keras
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim.puma import _codes, _layers, _product
 from tf_sparse_optim.puma._config import Crossbar
 from tf_sparse_optim.puma._format import ceil_div
@@ -23,6 +24,7 @@ _SAMPLE_COLUMNS = 2**15
 
 def crossbar_layers(model: Any) -> dict[str, Any]:
     """The model's crossbar layers by name. A name that nested models repeat gets a number."""
+    refuse_sessions("Calibrating, validating or summarizing a chip")
     found: dict[str, Any] = {}
     for layer in layers_in(model):
         if isinstance(layer, _layers.CrossbarLayer):

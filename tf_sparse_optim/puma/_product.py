@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_sparse_optim._host.export import exporting, forbid_export
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim.native import _library
+from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.puma import _cells, _codes, _steps
 from tf_sparse_optim.puma._config import Crossbar, as_crossbar, seeded
 from tf_sparse_optim.puma._format import Format, top_code
@@ -16,7 +17,7 @@ from tf_sparse_optim.puma._window import Window, shape_of
 
 def _native(x: tf.Tensor, kernel: tf.Tensor, window: Window, form: Format) -> tf.Tensor | None:
     """The result of the native op, or None where it cannot run."""
-    ops = None if exporting() else _library.kernels(x, kernel)
+    ops = None if exporting() else kernels(x, kernel)
     if ops is None:
         return None
     forbid_export()

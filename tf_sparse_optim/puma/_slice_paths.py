@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim.native._library import kernels, threads
+from tf_sparse_optim.native._choice import kernels
+from tf_sparse_optim.native._library import threads
 from tf_sparse_optim.ops._rounding import _scramble
 from tf_sparse_optim.ops._rows import Rows
 from tf_sparse_optim.puma._slice_format import SliceFormat

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_sparse_optim._host.arguments import integer
 from tf_sparse_optim._host.distribute import is_shard, key_of, local, on_server
 from tf_sparse_optim._host.keras_api import path_of, register
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.state import Slot, working_dtype
 from tf_sparse_optim._host.tracing import before_each_call, in_xla
 from tf_sparse_optim.ops._rows import Rows, read
@@ -148,6 +149,7 @@ class SlicedTraining(Wrapper):
         return self._state.find("range", variable) is not None
 
     def _banks(self) -> dict[str, Bank]:
+        refuse_sessions("Reading the statistics of slices")
         banks: dict[str, Bank] = {}
         for variable in filter(self._has_slices, self._state.variables.values()):
             path = path_of(variable)
@@ -160,7 +162,7 @@ class SlicedTraining(Wrapper):
     # A step.
 
     def _next_step_resolves(self) -> tf.Tensor:
-        return (self._steps_taken() + 1) % self.crs_every == 0
+        return tf.equal((self._steps_taken() + 1) % self.crs_every, 0)
 
     def _moving_rows(self, gradient: Gradient) -> Rows:
         # A new range is left out: it moves the other rows by half a unit at most.

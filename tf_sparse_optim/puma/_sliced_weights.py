@@ -8,6 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.keras_api import raw
+from tf_sparse_optim._host.sessions import refuse_sessions
+from tf_sparse_optim._host.widening import held_as
 from tf_sparse_optim.ops._rows import Rows, assign, increase, read
 from tf_sparse_optim.optimizers._core.gradient import from_keras
 from tf_sparse_optim.puma._saturation import Statistics, warn_of_nans
@@ -62,6 +64,7 @@ class SlicedWeights(tf.Module):
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
+        refuse_sessions("SlicedWeights")
         super().__init__(name)
         self._format = SliceFormat.checked(
             slice_bits, precision, digit_bits, weight_range, rounding
@@ -70,7 +73,9 @@ class SlicedWeights(tf.Module):
         weights = tf.convert_to_tensor(raw(weights))
 
         def variable(role: str, shape: Any, dtype: tf.DType) -> tf.Variable:
-            return tf.Variable(tf.zeros(shape, dtype), trainable=False, name=f"{self.name}/{role}")
+            with held_as(dtype) as held:
+                zeros = tf.zeros(shape, held)
+                return tf.Variable(zeros, trainable=False, name=f"{self.name}/{role}")
 
         dtype = tf.float64 if weights.dtype == tf.float64 else tf.float32
         self._weights = variable("weights", weights.shape, dtype)
@@ -106,7 +111,7 @@ class SlicedWeights(tf.Module):
     @property
     def slices(self) -> list[tf.Tensor]:
         """Least significant first, each in the smallest integer type that holds it."""
-        return [read(variable) for variable in self._slices]
+        return [tf.cast(read(v), dtype) for v, dtype in zip(self._slices, self._format.dtypes)]
 
     @property
     def weight_range(self) -> tf.Tensor:

@@ -51,6 +51,8 @@ def _sum_type(form: Format) -> tf.DType:
 def _rounded_sums(digits: tf.Tensor, cells: tf.Tensor, form: Format) -> tf.Tensor:
     """The ADC's levels before it clips them at the top."""
     digits = tf.cast(digits, cells.dtype)
+    if digits.shape.rank > cells.shape.rank:  # oneDNN in TensorFlow 2.16 and 2.19 would crash.
+        cells = tf.broadcast_to(cells, tf.concat([tf.shape(digits)[:1], tf.shape(cells)], 0))
     sums = tf.matmul(digits, cells)
     if form.read_noise:
         deviation = form.read_noise * tf.sqrt(tf.reduce_sum(digits * digits, -1, keepdims=True))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_optim.native._library import kernels
+from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.ops._checks import require
 
 NOT_FINITE = "The points must be finite, and small enough to square."

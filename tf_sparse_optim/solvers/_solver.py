@@ -7,11 +7,14 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from tf_sparse_optim._host.sessions import refuse_sessions
+
 
 class Solver(tf.Module):
     """`construct(blank)` makes an uninitialized object a new solver with the same arguments."""
 
     def __init__(self, name: str, construct: Callable[[Any], None]) -> None:
+        refuse_sessions(type(self).__name__)
         super().__init__(name=name)
         self._construct = construct
 

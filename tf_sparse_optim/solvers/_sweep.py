@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_optim.native._library import kernels
+from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.solvers._batch import Features
 from tf_sparse_optim.solvers._fitting import shuffle
 from tf_sparse_optim.solvers._losses import Loss

@@ -12,6 +12,7 @@ from tf_sparse_optim._host.adapter import HostOptimizer
 from tf_sparse_optim._host.distribute import Pairs, copies, key_of, on_server
 from tf_sparse_optim._host.fit import finalize_after_fit
 from tf_sparse_optim._host.keras_api import path_of, raw
+from tf_sparse_optim._host.sessions import one_op_in_sessions
 from tf_sparse_optim._host.sharding import is_sharded, parts
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._host.supported import check_step
@@ -96,6 +97,7 @@ class Base(HostOptimizer):
         a table through raw ops, and before it sets weights whose past an average has yet to see.
         """
 
+    @one_op_in_sessions
     def reset_slots(self, variable: Any = None, rows: Any = None) -> None:
         """Returns state to its initial values, NaNs included. Weights and `iterations` stay.
 

@@ -9,6 +9,7 @@ from tf_sparse_optim._host.distribute import key_of
 from tf_sparse_optim._host.export import exporting
 from tf_sparse_optim._host.keras_api import raw
 from tf_sparse_optim._host.servers import near
+from tf_sparse_optim._host.sessions import in_session
 from tf_sparse_optim.optimizers._core.coasting import HISTORY, Coasting
 from tf_sparse_optim.optimizers._core.ledger import Ledger
 from tf_sparse_optim.optimizers._core.paths import Step, Target
@@ -36,6 +37,8 @@ class ExactTables:
             return
         elif coasting.window >= HISTORY:
             reason = "its idle rows' steps shrink too slowly, or not at all. Lower the momentum"
+        elif in_session():
+            reason = "nothing can catch rows up between a session's runs. Use `tf.function`"
         elif watch is None:
             reason = "its lookups would see stale rows. Use tso.layers.Embedding for it"
         elif watch.is_read_by_dataset:

@@ -89,7 +89,8 @@ def check_ids(ids: tf.Tensor, rows: int, name: str) -> Any:
     """An op that fails unless all ids are rows of the variable. XLA drops it."""
     if in_xla():
         return tf.no_op()
-    low, high = tf.cast(tf.reduce_min(ids), tf.int64), tf.cast(tf.reduce_max(ids), tf.int64)
+    ids, flip = tf.cast(ids, tf.int64), tf.bitwise.invert
+    low, high = flip(tf.reduce_max(flip(ids))), tf.reduce_max(ids)  # A GPU has no int64 minimum.
     data = [f"Ids of `{name}` must be in [0, {rows}), got", tf.where(low < 0, low, high)]
     return tf.raw_ops.Assert(condition=(low >= 0) & (high < rows), data=data)
 

@@ -20,7 +20,8 @@ from tf_sparse_optim._host.keras_api import path_of
 from tf_sparse_optim._host.servers import near
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim._host.turns import taking_turns
-from tf_sparse_optim.native._library import kernels, threads
+from tf_sparse_optim.native._choice import kernels
+from tf_sparse_optim.native._library import threads
 from tf_sparse_optim.ops._duplicates import distinct
 from tf_sparse_optim.ops._rows import Rows, across_row, assign, end_sparse_access, read
 from tf_sparse_optim.optimizers._core.coasting import HISTORY, Coasting

@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 
 from tf_sparse_optim._host.distribute import key_of, local
 from tf_sparse_optim._host.keras_api import KERAS_3, keras
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._host.tracing import before_each_call, in_xla
 from tf_sparse_optim.ops._rounding import AVERAGE_OVERWRITE, stream_of
@@ -96,6 +97,8 @@ class SparseOptimizer(Base):
 
     def _adopt(self, variables: Sequence[Any]) -> None:
         super()._adopt(variables)
+        if self.use_ema:
+            refuse_sessions("`use_ema`", "Use MovingAverage, and run its `assign_average_vars`")
         for variable in variables:
             clipping.check_constraint(variable)
             if watch := Watch.of(variable):
@@ -128,10 +131,10 @@ class SparseOptimizer(Base):
         return count // steps if steps and KERAS_3 else count
 
     def _is_step(self) -> tf.Tensor:
-        return (read(self._calls()) + 1) % self.gradient_accumulation_steps == 0
+        return tf.equal((read(self._calls()) + 1) % self.gradient_accumulation_steps, 0)
 
     def _is_overwrite(self) -> tf.Tensor:
-        return (self._steps_taken() + 1) % self.ema_overwrite_frequency == 0
+        return tf.equal((self._steps_taken() + 1) % self.ema_overwrite_frequency, 0)
 
     def _learning_rate_now(self) -> tf.Tensor:
         value = self._rate(read(self._calls()))

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.servers import near
-from tf_sparse_optim.native._library import kernels, threads
+from tf_sparse_optim.native._choice import kernels
+from tf_sparse_optim.native._library import threads
 from tf_sparse_optim.ops._rounding import stream_of
 from tf_sparse_optim.ops._rows import Rows, across_row, row_axes
 from tf_sparse_optim.optimizers._core.gradient import Gradient

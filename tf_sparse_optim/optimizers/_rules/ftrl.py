@@ -81,7 +81,7 @@ class SparseFtrl(SparseOptimizer):
         ]
 
     def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        per_lr, is_moving = tf.math.reciprocal_no_nan(lr), tf.cast(lr != 0, tf.float64)
+        per_lr, is_moving = tf.math.reciprocal_no_nan(lr), tf.cast(lr > 0, tf.float64)
         return {
             "per_lr": per_lr,
             "power": -self.learning_rate_power,
@@ -96,7 +96,7 @@ class SparseFtrl(SparseOptimizer):
         z = slots[1] + (g + h.shrinkage * w - (after - before) * h.per_lr * w)
         quadratic = after * h.per_lr + h.ridge
         solved = (tf.clip_by_value(z, -h.l1, h.l1) - z) / quadratic
-        return tf.where(quadratic == 0, w, solved), [total, z]
+        return tf.where(tf.equal(quadratic, 0), w, solved), [total, z]
 
     def _kernel(self) -> str | None:
         return kernel_name("ftrl", power=self.learning_rate_power != -0.5)

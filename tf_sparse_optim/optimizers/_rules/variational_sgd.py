@@ -92,7 +92,7 @@ class VariationalSGD(SparseOptimizer):
     def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
         mean, variance = slots
         delta = g - mean
-        mean += tf.where(h.n == 1, delta, (1 - h.decay) * delta)
+        mean += tf.where(tf.equal(h.n, 1), delta, (1 - h.decay) * delta)
         variance = h.decay * (variance + (1 - h.decay) * (delta * delta))
         spread = tf.clip_by_value(variance, 1e-12, 1e12)
         if self.use_single_learning_rate:

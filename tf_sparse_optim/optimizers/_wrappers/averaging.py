@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import flag, integer
 from tf_sparse_optim._host.keras_api import raw, register
+from tf_sparse_optim._host.sessions import one_op_in_sessions
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._host.tracing import before_each_call
 from tf_sparse_optim.ops._rows import assign, read
@@ -36,15 +37,18 @@ class Averaging(Wrapper):
     def _averages(self, variables: Sequence[Any] | None = None) -> list[tuple[Any, Any]]:
         return list(average.up_to_date(self._each_copy(variables)))
 
+    @one_op_in_sessions
     def catch_up(self) -> None:
         super().catch_up()
         self._averages()
 
+    @one_op_in_sessions
     def assign_average_vars(self, var_list: Sequence[Any]) -> None:
         """Replaces variables by their averages. Those that this optimizer does not train stay."""
         for weights, mean in self._averages(var_list):
             assign(weights, tf.cast(read(mean), weights.dtype))
 
+    @one_op_in_sessions
     def swap_weights(self) -> None:
         """Exchanges the weights and their averages, as for an evaluation. Call again to go on."""
         for weights, mean in self._averages():
@@ -144,4 +148,4 @@ class SWA(Averaging):
     def _decay(self, step: tf.Tensor) -> tf.Tensor:
         since = tf.maximum(step - self.start_averaging, 0)
         earlier = since // self.average_period
-        return tf.where(since % self.average_period == 0, earlier / (earlier + 1), 1)
+        return tf.where(tf.equal(since % self.average_period, 0), earlier / (earlier + 1), 1)

@@ -55,7 +55,7 @@ class Lookahead(Wrapper):
         return PendingRows(self._state, "ahead", gradient.variable)
 
     def _next_step_syncs(self) -> tf.Tensor:
-        return (self._steps_taken() + 1) % self.sync_period == 0
+        return tf.equal((self._steps_taken() + 1) % self.sync_period, 0)
 
     def _moving_rows(self, gradient: Gradient) -> Rows:
         return self._ahead(gradient).joined(self._inner_rows(gradient), self._next_step_syncs())

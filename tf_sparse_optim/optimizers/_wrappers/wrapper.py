@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host import stock
 from tf_sparse_optim._host.adapter import HostWrapper
-from tf_sparse_optim._host.keras_api import raw
+from tf_sparse_optim._host.keras_api import raw, require_working_keras
 from tf_sparse_optim.ops._rows import Rows
 from tf_sparse_optim.optimizers._core.base import Base
 from tf_sparse_optim.optimizers._core.gradient import Gradient
@@ -22,6 +22,7 @@ class Wrapper(Base, HostWrapper):
     """
 
     def __init__(self, optimizer: Any, name: str | None) -> None:
+        require_working_keras(self)
         super().__init__(stock.wrappable(optimizer), name)
         for worker in stock.innermost(self.inner_optimizer):
             if isinstance(worker, SparseOptimizer):
@@ -114,6 +115,8 @@ def _of_inner(name: str) -> property:
     def put(self: Wrapper, value: Any) -> None:
         if "inner_optimizer" in vars(self):  # Not the defaults that Keras's constructor sets.
             setattr(self.inner_optimizer, name, value)
+        elif name == "iterations":
+            self._iterations = value
 
     return property(get, put)
 

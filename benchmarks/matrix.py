@@ -1,0 +1,48 @@
+"""The suite, with the README's examples, and the table workload on each minor TensorFlow."""
+
+import re
+import statistics
+import subprocess
+
+from benchmarks import environments, timing
+from benchmarks.workloads import Workload, measure
+
+ROUNDS = 5
+NEWEST = "keras3"
+
+_VERSIONS = """
+import importlib.metadata as m, tf_sparse_optim.native._library as library
+from tf_sparse_optim._host.keras_api import PACKAGE
+[wheel] = [d for name in ("tensorflow", "tensorflow-cpu") for d in m.distributions(name=name)]
+print(f"`{wheel.name}` {wheel.version}".replace("_", "-"))
+print(PACKAGE.__name__.replace("_", "-"), PACKAGE.__version__)
+print("yes, by the bridge" if library.load().bridge else "yes")
+"""
+
+
+def _python(name: str, *arguments: str) -> str:
+    """What Python prints in an environment, in which any native kernel that cannot run raises."""
+    settings = environments.settings(name) | {"TF_SPARSE_OPTIM_NATIVE": "1"}
+    command = [environments.python(name), *arguments]
+    done = subprocess.run(command, cwd=environments.ROOT, env=settings, capture_output=True)
+    if done.returncode:
+        raise RuntimeError(f"In {name}:\n{done.stdout.decode()}{done.stderr.decode()}")
+    return done.stdout.decode()
+
+
+def run() -> dict[str, str]:
+    rows = {}
+    for name in environments.VERSIONS:
+        outcome = _python(name, "-m", "pytest", "-q", "-n", "2", "tests/suite")
+        rows[name] = [*_python(name, "-c", _VERSIONS).splitlines()]
+        rows[name] += re.findall(r"\d+ passed", outcome)
+        print(rows[name], flush=True)
+    # The environments take turns, so that a slow spell of the machine spoils no ratio.
+    rounds = [
+        {name: measure(name, [(Workload(), ["adam"])])[0]["adam"] for name in rows}
+        for _ in range(ROUNDS)
+    ]
+    ms = {name: statistics.median(each[name] for each in rounds) for name in rows}
+    header = ["TensorFlow", "Keras", "native path", "suite", "step, ms", "x the newest"]
+    body = [[*row, ms[name], ms[name] / ms[NEWEST]] for name, row in rows.items()]
+    return {"matrix": timing.table(header, body)}
