@@ -251,7 +251,7 @@ class Block {
     TSO_INDEPENDENT
     for (int i = 0; i < size; ++i) {
       const U plain = static_cast<U>(static_cast<V>(value_[i] + offset) >> shift) & mask;
-      const S digit = static_cast<S>(plain - half);
+      const S digit = static_cast<S>(static_cast<V>(plain - half));
       slice[i] = kSkips && skip_[i] ? slice[i] : digit;
     }
   }
