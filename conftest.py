@@ -27,6 +27,10 @@ hypothesis.settings.register_profile(
     max_examples=25,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
+# For a long run: pytest --hypothesis-profile=long tests/optimizers/test_histories.py
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=400
+)
 hypothesis.settings.load_profile("seeded")
 
 # Tracing is most of the tests' time, and these two are much of tracing's.

@@ -1,5 +1,6 @@
 """One step of each TensorFlow contender, inside `tf.function`. `workloads.measure` runs this."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -17,8 +18,8 @@ from tf_sparse_optim._host.keras_api import KERAS_3
 class Floor(tso.optimizers.SparseAdam):
     """The same op and driver, with a row body that only adds the gradient to the three rows."""
 
-    def _kernel(self) -> str:
-        return "floor"
+    def _rule(self) -> Any:
+        return dataclasses.replace(super()._rule(), kernel="floor")
 
 
 def _addons() -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tf_sparse_optim as tso
-from tf_sparse_optim.optimizers._core.options import Options
+from tf_sparse_optim.optimizers._step.options import Options
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = ("optimizers", "layers", "callbacks", "puma", "solvers", "ops", "native")

@@ -1,4 +1,4 @@
-// Binds the crossbar product. tf_sparse_optim/puma/_product.py is the one caller.
+// Binds the crossbar product. tf_sparse_optim/puma/_crossbar/product.py is the one caller.
 #include "custom_ops/binding/op.h"
 #include "custom_ops/crossbar/crossbar.h"
 #include "custom_ops/runtime/parallel.h"

@@ -9,7 +9,8 @@ namespace tso::binding {
 struct VariableAccess {
   // Locks the variables that are inputs [0, count), and gives the caller their buffers, which no
   // earlier read shares. The result must go to `unlock`, also if `status` tells of a failure.
-  void* (*lock)(TF_OpKernelContext*, int count, bool sparse, TF_Tensor** buffers, TF_Status* status);
+  void* (*lock)(TF_OpKernelContext*, int count, bool sparse, TF_Tensor** buffers,
+                TF_Status* status);
   void (*unlock)(void*);
 };
 

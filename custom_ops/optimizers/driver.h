@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "custom_ops/optimizers/grouping.h"
@@ -15,37 +16,54 @@ namespace tso {
 
 struct Array {
   void* data = nullptr;
-  Storage storage = Storage::kWorking;
+  Encoding encoding = Encoding::kWorking;
   bool per_row = false;
 };
 
-// A variable, its state and its gradient. The caller vouches for every size.
-struct Table {
+// Where a variable and its state lie.
+struct Storage {
   const std::string* name = nullptr;
   int64_t rows = 0, width = 0;
-  bool precise = false;  // Works in float64 rather than float32.
+  bool precise = false;         // Works in float64 rather than float32.
   Array arrays[1 + kMaxSlots];  // The weights, then the slots.
   int array_count = 1;
-  int64_t* touches = nullptr;
-  const Ledger* ledger = nullptr;
-  double decay = 0;  // The share of a weight that this step's weight decay takes.
+  int64_t* touches = nullptr;      // If rows count their steps.
+  const Ledger* ledger = nullptr;  // In exact mode.
+};
 
-  const void* gradient = nullptr;
-  void* looked_up = nullptr;  // In place of a gradient: gets the weights of each of `ids`.
-  bool sparse = false;
-  Ids ids;                      // The rows of a sparse step,
-  int64_t first = 0, last = 0;  // or the range [first, last) of a dense one.
+// Which rows are meant: [first, last), or ids that may repeat.
+struct Range {
+  int64_t first, last;
+};
+using Selection = std::variant<Range, Ids>;
+
+// Where their gradients come from. Each row first catches up with its ledger, if it has one.
+struct Gradient {
+  const void* rows;  // One for each row of the variable, or for each id.
+};
+struct CatchUp {};  // Nowhere.
+struct LookUp {     // Nowhere, and the weights of each id are copied out.
+  void* rows;
+};
+using Source = std::variant<Gradient, CatchUp, LookUp>;
+
+// What a step does to one variable. The caller vouches for every size.
+struct Job {
+  Storage storage;
+  Selection selection;
+  Source source;
+  double decay = 0;  // The share of a weight that weight decay takes.
 };
 
 struct Step {
-  const Rule* rule = nullptr;  // Without one, rows only catch up with their ledger.
-  const double* scalars = nullptr;
-  int64_t number = 0;  // Seeds stochastic rounding.
+  const Rule* rule = nullptr;          // Only a `Gradient` needs one.
+  const double* parameters = nullptr;  // In the order of the rule's.
+  int64_t number = 0;                  // Seeds stochastic rounding.
   bool skip_nonfinite = false;
   int threads = 1;
 };
 
 // Returns the number of rows skipped. If an id is out of range, throws before writing anything.
-int64_t Apply(const Step& step, const std::vector<Table>& tables);
+int64_t Apply(const Step& step, const std::vector<Job>& jobs);
 
 }  // namespace tso

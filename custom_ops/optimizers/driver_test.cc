@@ -14,14 +14,14 @@
 namespace tso {
 namespace {
 
-constexpr double kRate = 0.125, kMomentum = 0.5;
+constexpr double kRate = 0.125, kMomentum = 0.5, kDecay = 0.03125;
 const double kScalars[] = {kRate, kMomentum};
 const std::string kName = "table";
 
 // A rule of the test's own spares it the long compilation of rules.cc. It has both kinds of slot.
 template <class T, bool kPerRow>
-void Momentum(const Row<T>& r) {
-  const T rate = r.h[0], momentum = r.h[1];
+void Momentum(const Row<T>& r, const double* parameters) {
+  const T rate = parameters[0], momentum = parameters[1];
   if (kPerRow) *r.slot[1] += r.MeanSquare();
   r.template Each<1>([=](T& w, T g, T& m) { w += m = momentum * m - rate * g; });
 }
@@ -31,14 +31,14 @@ const Rule& TestRule() {
   constexpr RowBody<float> single = Momentum<float, kPerRow>;
   constexpr RowBody<double> precise = Momentum<double, kPerRow>;
   static const Rule rule{
-      "test", kPerRow ? "er" : "e", 2, {single, single, single}, {precise, precise, precise}};
+      "test", kPerRow ? "er" : "e", {}, {single, single, single}, {precise, precise, precise}};
   return rule;
 }
 
 struct Case {
   int64_t rows, width;
   int64_t batch;  // The ids in a step; -1 for a dense gradient.
-  Storage storage = Storage::kWorking;
+  Encoding encoding = Encoding::kWorking;
   bool by_row = false;  // Counts touches, has a per-row slot, and skips a row with a NaN.
   bool exact = false;
 };
@@ -48,28 +48,43 @@ template <class T>
 class Trial {
  public:
   explicit Trial(const Case& c)
-      : c_(c), squares_(c.rows), touches_(c.rows), stamps_(c.rows), expected_squares_(c.rows),
+      : c_(c),
+        squares_(c.rows),
+        touches_(c.rows),
+        stamps_(c.rows),
+        expected_squares_(c.rows),
         expected_touches_(c.rows) {
     table_.name = &kName;
-    table_.rows = table_.last = c.rows;
+    table_.rows = c.rows;
     table_.width = c.width;
     table_.precise = std::is_same_v<T, double>;
-    table_.sparse = c.batch >= 0;
-    table_.decay = 0.03125;
     table_.array_count = c.by_row ? 3 : 2;
     for (int a = 0; a < 2; ++a) {
       expected_[a].resize(c.rows * c.width);
       wide_[a].resize(c.rows * c.width);
       narrow_[a].resize(c.rows * c.width);
-      table_.arrays[a] = {wide_[a].data(), c.storage, false};
-      if (c.storage != Storage::kWorking) table_.arrays[a].data = narrow_[a].data();
+      table_.arrays[a] = {wide_[a].data(), c.encoding, false};
+      if (c.encoding != Encoding::kWorking) table_.arrays[a].data = narrow_[a].data();
     }
     if (c.by_row) {
-      table_.arrays[2] = {squares_.data(), Storage::kWorking, true};
+      table_.arrays[2] = {squares_.data(), Encoding::kWorking, true};
       table_.touches = touches_.data();
     }
     if (c.exact) {
-      ledger_ = {&clock_, stamps_.data(), history_.data(), kHistory, &kNode, 1, 0, -1, 0, 1, {}};
+      for (int age = 0; age < kHistory - 1; ++age) terms_[age] = std::pow(kMomentum, age + 1);
+      ledger_ = {&clock_,
+                 stamps_.data(),
+                 history_.data(),
+                 kHistory,
+                 &kNode,
+                 1,
+                 terms_,
+                 kHistory - 1,
+                 0,
+                 -1,
+                 0,
+                 1,
+                 {}};
       ledger_.SetRates(&kMomentum);
       table_.ledger = &ledger_;
     }
@@ -77,29 +92,22 @@ class Trial {
 
   void Train(int threads) {
     Draw();
-    Table table = table_;
-    table.gradient = gradient_.data();
-    table.ids = {ids_.data(), static_cast<int64_t>(ids_.size()), true};
+    const int64_t count = ids_.size();
     const std::vector<int32_t> short_ids(ids_.begin(), ids_.end());
-    if (++steps_ % 2) table.ids = {short_ids.data(), table.ids.count, false};
+    Selection rows = ++steps_ % 2 ? Ids{short_ids.data(), count, false} : Ids{ids_.data(), count};
+    if (c_.batch < 0) rows = Range{0, c_.rows};
+    const Job job{table_, rows, Gradient{gradient_.data()}, kDecay};
     const Rule& rule = c_.by_row ? TestRule<true>() : TestRule<false>();
-    const int64_t skipped = Apply({&rule, kScalars, steps_, c_.by_row, threads}, {table});
+    const int64_t skipped = Apply({&rule, kScalars, steps_, c_.by_row, threads}, {job});
     Require(skipped == StepReference(), "The count of skipped rows is wrong.");
-    if (c_.exact) {
-      double terms[kHistory - 1];
-      for (int age = 0; age < kHistory - 1; ++age) terms[age] = std::pow(kMomentum, age + 1);
-      ledger_.Advance(terms, kHistory - 1, 1, table_.decay);
-    }
+    if (c_.exact) ledger_.Advance(1, kDecay);
   }
 
   // Tries a step whose last id is out of range.
   void Fail(int64_t id, int threads) {
     Draw();
-    Table good = table_;
-    good.gradient = gradient_.data();
-    good.ids = {ids_.data(), c_.batch - 1, true};
-    Table bad = good;
-    bad.ids.count = c_.batch;
+    const Job good{table_, Ids{ids_.data(), c_.batch - 1}, Gradient{gradient_.data()}};
+    const Job bad{table_, Ids{ids_.data(), c_.batch}, Gradient{gradient_.data()}};
     ids_.back() = id;
     try {
       Apply({&TestRule<false>(), kScalars, 0, false, threads}, {good, bad});
@@ -109,7 +117,7 @@ class Trial {
     Refuse("The id ", id, " was accepted.");
   }
 
-  void LookUp(int threads) {
+  void CheckLookUp(int threads) {
     Draw();
     std::vector<T> rows(ids_.size() * c_.width);
     std::vector<double> expected;
@@ -117,29 +125,25 @@ class Trial {
       const auto row = expected_[0].begin() + id * c_.width;
       expected.insert(expected.end(), row, row + c_.width);
     }
-    Table table = table_;
-    table.ids = {ids_.data(), static_cast<int64_t>(ids_.size()), true};
-    table.looked_up = rows.data();
-    Apply({nullptr, nullptr, 0, false, threads}, {table});
+    const Ids ids{ids_.data(), static_cast<int64_t>(ids_.size())};
+    Apply({nullptr, nullptr, 0, false, threads}, {{table_, ids, LookUp{rows.data()}}});
     Compare(rows, expected, 1e-12, c_.width);
   }
 
   // Returns the weights.
   std::vector<T> Check(int threads) {
     if (c_.exact) {
-      if (table_.sparse) LookUp(threads);
-      Table all = table_;
-      all.sparse = false;
-      Apply({nullptr, nullptr, 0, false, threads}, {all});
+      if (c_.batch >= 0) CheckLookUp(threads);
+      Apply({nullptr, nullptr, 0, false, threads}, {{table_, Range{0, c_.rows}, CatchUp{}}});
     }
-    const double tolerance = table_.precise                    ? 1e-12
-                             : c_.storage == Storage::kWorking ? 1e-4
-                             : c_.storage == Storage::kFloat16 ? 5e-3
-                                                               : 5e-2;
+    const double tolerance = table_.precise                      ? 1e-12
+                             : c_.encoding == Encoding::kWorking ? 1e-4
+                             : c_.encoding == Encoding::kFloat16 ? 5e-3
+                                                                 : 5e-2;
     for (int a = 0; a < 2; ++a) {
       if constexpr (std::is_same_v<T, float>) {
-        if (c_.storage != Storage::kWorking) {
-          Widen(c_.storage, narrow_[a].data(), narrow_[a].size(), wide_[a].data());
+        if (c_.encoding != Encoding::kWorking) {
+          Widen(c_.encoding, narrow_[a].data(), narrow_[a].size(), wide_[a].data());
         }
       }
       Compare(wide_[a], expected_[a], tolerance, c_.width);
@@ -157,9 +161,9 @@ class Trial {
 
   // A third of the ids are the last row.
   void Draw() {
-    ids_ = std::vector<int64_t>(table_.sparse ? c_.batch : c_.rows);
+    ids_ = std::vector<int64_t>(c_.batch >= 0 ? c_.batch : c_.rows);
     for (size_t i = 0; i < ids_.size(); ++i) {
-      ids_[i] = !table_.sparse ? i : i % 3 == 0 ? c_.rows - 1 : random_() % c_.rows;
+      ids_[i] = c_.batch < 0 ? i : i % 3 == 0 ? c_.rows - 1 : random_() % c_.rows;
     }
     gradient_ = std::vector<T>(ids_.size() * c_.width);
     for (T& g : gradient_) g = static_cast<T>(random_() % 65) / 64 - T(0.5);
@@ -184,7 +188,7 @@ class Trial {
       for (int64_t k = 0; k < c_.width; ++k) {
         double &w = expected_[0][id * c_.width + k], &m = expected_[1][id * c_.width + k];
         m = kMomentum * m - kRate * sum[k];
-        w = w * (1 - table_.decay) + m;
+        w = w * (1 - kDecay) + m;
         expected_squares_[id] += sum[k] * sum[k] / c_.width;
       }
     }
@@ -205,13 +209,14 @@ class Trial {
   }
 
   Case c_;
-  Table table_;
+  Storage table_;
   std::minstd_rand random_;
   int64_t steps_ = 0, clock_ = 0;
   std::vector<T> wide_[2], squares_, gradient_;
   std::vector<uint16_t> narrow_[2];
   std::vector<int64_t> touches_, stamps_, ids_;
   std::vector<double> history_ = std::vector<double>(kHistory * (Ledger::kSums + 1));
+  double terms_[kHistory - 1];
   Ledger ledger_;
   std::vector<double> expected_[2], expected_squares_;
   std::vector<int64_t> expected_touches_;
@@ -230,12 +235,13 @@ void MatchesReference(const Case& c, std::initializer_list<int> thread_counts) {
 }
 
 void EveryKind(int64_t rows, int64_t width, int64_t batch, std::initializer_list<int> threads) {
-  for (const Storage storage : {Storage::kWorking, Storage::kFloat16, Storage::kBfloat16}) {
-    MatchesReference<float>({rows, width, batch, storage}, threads);
+  for (const Encoding encoding : {Encoding::kWorking, Encoding::kFloat16, Encoding::kBfloat16}) {
+    MatchesReference<float>({rows, width, batch, encoding}, threads);
   }
-  MatchesReference<float>({rows, width, batch, Storage::kBfloat16, /*by_row=*/true}, threads);
-  MatchesReference<double>({rows, width, batch, Storage::kWorking, /*by_row=*/true}, threads);
-  MatchesReference<double>({rows, width, batch, Storage::kWorking, false, /*exact=*/true}, threads);
+  MatchesReference<float>({rows, width, batch, Encoding::kBfloat16, /*by_row=*/true}, threads);
+  MatchesReference<double>({rows, width, batch, Encoding::kWorking, /*by_row=*/true}, threads);
+  MatchesReference<double>({rows, width, batch, Encoding::kWorking, false, /*exact=*/true},
+                           threads);
 }
 
 // Large enough for the driver to use four threads.

@@ -1,5 +1,5 @@
 // Exact mode: what idle rows have missed, and how they make it up.
-// The method and the layout are those of tf_sparse_optim/optimizers/_core/ledger.py.
+// The method and the layout are those of tf_sparse_optim/_table/ledger.py.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +23,8 @@ struct Ledger {
   int64_t length;  // Of the history, a power of two.
   const double* nodes;
   int64_t node_count;
+  const double* terms;  // A row for each age, from 1 to `window`, and a column for each node.
+  int64_t window;
   int mover, scale;  // The slots that move a row, and that scale the move; -1 for none.
   double epsilon;
   int slot_count;
@@ -67,8 +69,8 @@ struct Ledger {
     }
   }
 
-  // Records a step. `terms` has a row for each age, from 1 to `window`, and a column for each node.
-  void Advance(const double* terms, int64_t window, double drive, double decay) const {
+  // Records a step.
+  void Advance(double drive, double decay) const {
     const uint64_t now = *clock;
     const double log_decay = Entry(now)[kDecayThen] + std::log1p(-decay);
     for (int64_t age = 0; age < window; ++age) {

@@ -7,7 +7,7 @@
 
 namespace tso {
 
-enum class Storage { kWorking, kFloat16, kBfloat16 };
+enum class Encoding { kWorking, kFloat16, kBfloat16 };
 
 template <class To, class From>
 To BitCast(From from) {
@@ -50,8 +50,8 @@ inline uint16_t ToBfloat16(float x, uint32_t random) {
   return static_cast<uint16_t>(x != x ? 0x7fc0u : (bits + (random >> 16)) >> 16);
 }
 
-inline void Widen(Storage storage, const uint16_t* from, int64_t count, float* to) {
-  if (storage == Storage::kFloat16) {
+inline void Widen(Encoding encoding, const uint16_t* from, int64_t count, float* to) {
+  if (encoding == Encoding::kFloat16) {
     for (int64_t i = 0; i < count; ++i) to[i] = FromFloat16(from[i]);
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = BitCast<float>(uint32_t{from[i]} << 16);
@@ -59,8 +59,8 @@ inline void Widen(Storage storage, const uint16_t* from, int64_t count, float* t
 }
 
 // Element i draws its random bits from `key + i`.
-inline void Narrow(Storage storage, const float* from, int64_t count, uint32_t key, uint16_t* to) {
-  if (storage == Storage::kFloat16) {
+inline void Narrow(Encoding encoding, const float* from, int64_t count, uint32_t key, uint16_t* to) {
+  if (encoding == Encoding::kFloat16) {
     for (int64_t i = 0; i < count; ++i) to[i] = ToFloat16(from[i]);
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = ToBfloat16(from[i], Scramble(key++));

@@ -1,9 +1,11 @@
 // What a rule's row body sees, and how it is found.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "custom_ops/runtime/isa.h"
 
@@ -20,8 +22,7 @@ struct Row {
   T* w;
   const T* g;          // With duplicates summed.
   T* slot[kMaxSlots];  // `width` values each, or one for a per-row slot.
-  const double* h;     // This step's scalars, in the order of the Python rule's `_scalars`.
-  double n;            // Steps that have touched the row, this one included; 0 if not counted.
+  double touches;      // Steps that have touched the row, this one included; 0 if not counted.
   bool sparse;
 
   // Calls body(w, g, the first kSlots slots...) on each element.
@@ -54,13 +55,36 @@ struct Row {
   }
 };
 
+// Declares the scalars of a step that a row body takes, under the names that Python gives them.
+#define TSO_PARAMETERS(...) \
+  struct Parameters {       \
+    double __VA_ARGS__;     \
+  };                        \
+  static constexpr const char* kParameters = #__VA_ARGS__
+
+// Unlike std::max and std::clamp, these pass a NaN on, as TensorFlow's ops do.
 template <class T>
-using RowBody = void (*)(const Row<T>&);
+T Max(T a, T b) {
+  return (a > b) | (a != a) ? a : b;
+}
+
+template <class T>
+T Clip(T x, T low, T high) {
+  return x < low ? low : x > high ? high : x;
+}
+
+// The bias correction that is left to the row: none unless rows are counted.
+inline double Debias(double beta, double touches) {
+  return touches > 0 ? 1 - std::pow(beta, touches) : 1;
+}
+
+template <class T>
+using RowBody = void (*)(const Row<T>&, const double* parameters);
 
 struct Rule {
   const char* name;
   std::string slots;  // A letter a slot: 'e' holds a value for each element, 'r' one for each row.
-  int scalars;
+  std::vector<std::string> parameters;
   RowBody<float> single[3];  // By instruction set.
   RowBody<double> precise[3];
 

@@ -1,4 +1,4 @@
-// Weights kept in integer slices. tf_sparse_optim/puma/_slice_paths.py has the same arithmetic.
+// Weights kept in integer slices. tf_sparse_optim/puma/_training/slice_paths.py has the same arithmetic.
 #pragma once
 
 #include <cstdint>

@@ -108,7 +108,7 @@ DTYPES = st.sampled_from([tf.float32] * 4 + [tf.float64, tf.float16, tf.int64, t
     st.lists(st.integers(0, 3), min_size=1, max_size=4),
     SHAPES,
     st.none() | st.lists(st.integers(-1, 4), max_size=4),
-    st.sampled_from([("sgd", 4), ("adagrad", 4), ("adagrad_rowwise", 4), ("adam", 6), ("adam", 1)]),
+    st.sampled_from([("sgd", 7), ("adagrad", 7), ("adagrad_rowwise", 7), ("adam", 7), ("adam", 1)]),
     st.booleans(),
 )
 def test_any_tensors_are_applied_or_refused_whole(kinds, picks, shape, ids, rule, counted):
@@ -120,6 +120,7 @@ def test_any_tensors_are_applied_or_refused_whole(kinds, picks, shape, ids, rule
             [tf.ones(shape)],
             [] if ids is None else [tf.constant(ids, tf.int64)],
             rule=rule[0],
+            scalar_names=["t", "decayed_share", "lr", "alpha", "beta_1", "beta_2", "epsilon"],
             names=["v"],
             decays=[0],
             counted=counted,

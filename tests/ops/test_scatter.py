@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tf_sparse_optim as tso
-from tf_sparse_optim._host import sharding
+from tf_sparse_optim._host.distribute import sharding
 
 ROWS = 11
 BLOCKS = np.split(np.arange(ROWS), [4, 4, 9])  # One is empty.

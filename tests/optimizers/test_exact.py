@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_sparse_optim as tso
 from tests.reference.optimizers import Oracle
 from tests.support import Problem, assert_close, assert_same, cases, create, keras, label, stepper
-from tf_sparse_optim.optimizers._core.coasting import HISTORY, Coasting
+from tf_sparse_optim._table.coasting import HISTORY, Coasting
 
 SCALES = np.logspace(-9, 3, 13)
 BETAS = [(0.9, 0.999), (0.99, 0.999), (0.9, 0.98), (0.9, 0.9), (0.0, 0.999)]

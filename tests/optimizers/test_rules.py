@@ -26,7 +26,7 @@ from tests.support import (
     values,
     variable,
 )
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
 
 SHAPES = [(12, 65), (9,), (6, 2, 3), (7, 1), (), (5,), (3, 7)]
 

@@ -1,6 +1,7 @@
 """The package's layers import one way, and importing it is silent."""
 
 import ast
+import graphlib
 
 import pytest
 
@@ -10,19 +11,33 @@ pytestmark = pytest.mark.once
 
 PACKAGE = ROOT / "tf_sparse_optim"
 BELOW = {"_host": set(), "native": {"_host"}, "ops": {"_host", "native"}}
-BELOW["optimizers"] = BELOW["solvers"] = BELOW["ops"] | {"ops"}
-BELOW["layers"] = BELOW["puma"] = BELOW["optimizers"] | {"optimizers"}
-BELOW["callbacks"] = BELOW["puma"] | {"layers", "puma"}
+BELOW["_table"] = BELOW["solvers"] = BELOW["ops"] | {"ops"}
+BELOW["optimizers"] = BELOW["layers"] = BELOW["_table"] | {"_table"}
+BELOW["puma"] = BELOW["optimizers"] | {"layers", "optimizers"}
+BELOW["callbacks"] = BELOW["puma"] | {"puma"}
+
+
+def imported_by(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def imported(folder):
-    for file in (PACKAGE / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{file} has a relative import"
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    return (name for file in (PACKAGE / folder).rglob("*.py") for name in imported_by(file))
+
+
+def test_there_is_no_circle_inside_a_folder_either():
+    files = {".".join(f.relative_to(ROOT).with_suffix("").parts): f for f in PACKAGE.rglob("*.py")}
+    needs = {
+        module: {m for name in imported_by(file) for m in (name, name.rpartition(".")[0])}
+        & {*files}
+        for module, file in files.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(files)
 
 
 @pytest.mark.parametrize("folder", sorted(p.parent.name for p in PACKAGE.glob("*/__init__.py")))

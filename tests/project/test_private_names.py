@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support import KERAS_3, keras
-from tf_sparse_optim._host import access, export, tracing
+from tf_sparse_optim._host.patches import access, stack
 
 pytestmark = pytest.mark.everywhere
 
@@ -34,13 +34,13 @@ def test_what_is_overridden_exists(cls, name):
 
 
 def test_a_variable_has_the_methods_that_exact_mode_listens_to():
-    assert set(access._METHODS) <= set(dir(tf.Variable(0.0)))
+    assert {*access.READS, *access.WRITES} <= set(dir(tf.Variable(0.0)))
 
 
 def test_the_module_that_is_sought_on_the_stack_does_the_saving():
-    assert importlib.import_module(export._SAVER).save is tf.saved_model.save
+    assert importlib.import_module(stack.SAVED_MODEL).save is tf.saved_model.save
 
 
 def test_a_dataset_is_known_by_its_frames():
-    dataset = tf.data.Dataset.range(1).map(lambda _: tracing.in_dataset())
-    assert dataset.get_single_element() and not tracing.in_dataset()
+    dataset = tf.data.Dataset.range(1).map(lambda _: stack.called_from(stack.DATASET))
+    assert dataset.get_single_element() and not stack.called_from(stack.DATASET)

@@ -8,7 +8,7 @@ import pytest
 import tf_sparse_optim as tso
 from docs import reference
 from tests.support import keras_3_only
-from tf_sparse_optim.optimizers._core.options import Options
+from tf_sparse_optim.optimizers._step.options import Options
 
 pytestmark = [pytest.mark.once, keras_3_only]
 

@@ -21,7 +21,7 @@ from tests.support import (
     values,
     variable,
 )
-from tf_sparse_optim._host import sharding
+from tf_sparse_optim._host.distribute import sharding
 from tf_sparse_optim.optimizers import SparseAdam, SparseSGD
 from tf_sparse_optim.puma import SlicedTraining, WriteModel
 

@@ -8,7 +8,16 @@ from absl.testing import parameterized
 import tf_sparse_optim as tso
 from tests.optimizers.test_fit import oracle_of_fit
 from tests.suite.modes import TestCase
-from tests.support import create, fit, keras, keras_2_only, keras_3_only, recommender, stock
+from tests.support import (
+    create,
+    fit,
+    keras,
+    keras_2_only,
+    keras_3_only,
+    recommender,
+    run_python,
+    stock,
+)
 
 v1 = tf.compat.v1
 REFUSED = {
@@ -94,3 +103,12 @@ class Keras3Test(TestCase):
         optimizer = tso.optimizers.LazyAdam()
         with self.running("session"), self.assertRaisesRegex(RuntimeError, "TF_USE_LEGACY_KERAS"):
             optimizer.apply_gradients([(tf.ones([1]), tf.Variable([1.0]))])
+
+
+@keras_2_only
+@pytest.mark.extended
+def test_with_all_of_tensorflow_1s_behaviour():
+    """Its shapes hold `Dimension` objects, and it cannot be switched on for one test."""
+    tests = ["tests/suite", "-k", "_session and not stock_twin", "-q", "-p", "no:cacheprovider"]
+    program = "import tensorflow as tf, pytest; tf.compat.v1.disable_v2_tensorshape()"
+    run_python("-c", f"{program}; raise SystemExit(pytest.main({tests}))")

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,3 +64,17 @@ def choice(name: str, value: T, allowed: Collection[T]) -> T:
     if value not in tuple(allowed):
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, allowed))}, got {value!r}.")
     return value
+
+
+def optional(check: Callable[..., T], name: str, value: object, **limits: Any) -> T | None:
+    """None, which means off, or what `check` accepts."""
+    return None if value is None else check(name, value, **limits)
+
+
+def patterns(name: str, values: Iterable[str]) -> None:
+    """Regular expressions."""
+    for pattern in values:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"`{name}` has a bad pattern, {pattern!r}: {error}.") from None

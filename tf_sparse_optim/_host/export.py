@@ -5,35 +5,24 @@ import tensorflow as tf
 # Private: TensorFlow has no public way to tell that `tf.saved_model.save` is tracing.
 from tensorflow.python.saved_model import save_context
 
-from tf_sparse_optim._host.tracing import called_from, callers
-
-# Private: `model.export` and `ExportArchive` trace before they call `tf.saved_model.save`, and
-# leave no sign of it but their frames on the stack.
-_SAVER = "tensorflow.python.saved_model.save"
-_EXPORTERS = ("keras.src.export.", "tf_keras.src.export.")
+from tf_sparse_optim._host.patches import stack
+from tf_sparse_optim._host.tracing import in_function
 
 
 def exporting() -> bool:
     """Whether this code is being traced for `tf.saved_model.save`, `model.export` or `model.save`.
 
     `tf.saved_model.save` traces every `tf.function` anew, so having called one does no harm. For
-    the traces that are not made anew, see `forbid_export`.
+    the traces that are not made anew, see `forbid_export`. `model.export` traces before it saves.
     """
     if tf.executing_eagerly():
         return False
-    return save_context.in_save_context() or any(
-        frame.f_globals.get("__name__", "").startswith(_EXPORTERS) for frame in callers()
-    )
-
-
-def in_saved_model_save() -> bool:
-    """Whether `tf.saved_model.save` is at work. It writes variables outside its save context."""
-    return called_from(_SAVER)
+    return save_context.in_save_context() or stack.called_from(stack.EXPORT)
 
 
 def forbid_export() -> None:
-    """Makes saving the current trace an error. Call it beside a custom op in a forward pass."""
-    if tf.inside_function():
+    """Makes saving the current trace an error. Call it beside a custom op."""
+    if in_function():
         tf.compat.v1.get_default_graph().mark_as_unsaveable(
             "This function was traced before the export began, so it holds a native op of "
             "tf_sparse_optim and would not load without the package. Export the model, or a "

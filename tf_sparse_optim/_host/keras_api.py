@@ -1,11 +1,16 @@
 """The Keras that `tf.keras` is."""
 
 import sys
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import tensorflow as tf
 
 T = TypeVar("T")
+
+# Classes of whichever Keras runs, which has no type information.
+Variable: TypeAlias = Any  # Also a plain, mirrored or sharded `tf.Variable`.
+Optimizer: TypeAlias = Any
+Model: TypeAlias = Any
 
 keras: Any = tf.keras
 KERAS_3: bool = not hasattr(keras.optimizers.Optimizer, "minimize")
@@ -42,7 +47,7 @@ def register(cls: T) -> T:
     return keras.utils.register_keras_serializable("tf_sparse_optim")(cls)
 
 
-def raw(variable: Any) -> Any:
+def raw(variable: Variable) -> tf.Variable:
     """The `tf.Variable` in a Keras or autocast variable, which TensorFlow's ops would copy."""
     if KERAS_3:
         # Private: the public `value` casts under mixed precision.
@@ -51,7 +56,7 @@ def raw(variable: Any) -> Any:
     return variable._variable if hasattr(variable, "true_dtype") else variable
 
 
-def substitute(variable: Any) -> tf.Tensor | None:
+def substitute(variable: Variable) -> tf.Tensor | None:
     """What a running `stateless_call` of Keras 3 was given in place of this variable, if any."""
     if not KERAS_3:
         return None
@@ -62,11 +67,11 @@ def substitute(variable: Any) -> tf.Tensor | None:
     return None if scope is None else scope.get_current_value(variable)
 
 
-def current(variable: Any) -> Any:
+def current(variable: Variable) -> Any:
     """What a layer computes with: the variable's substitute, or else the `tf.Variable` in it."""
     return raw(variable) if (given := substitute(variable)) is None else given
 
 
-def path_of(variable: Any) -> str:
+def path_of(variable: Variable) -> str:
     """The name by which users know a variable, such as "embedding/embeddings"."""
     return getattr(variable, "path", None) or variable.name.split(":")[0]

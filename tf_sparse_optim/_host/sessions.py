@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute import copies
+from tf_sparse_optim._host.distribute.variables import copies
 from tf_sparse_optim._host.keras_api import path_of
 
 F = TypeVar("F", bound=Callable[..., Any])

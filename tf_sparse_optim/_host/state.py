@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute import Pairs, copies, key_of, local
-from tf_sparse_optim._host.keras_api import KERAS_3, path_of, raw
+from tf_sparse_optim._host.distribute.variables import Pairs, key_of, local
+from tf_sparse_optim._host.keras_api import KERAS_3, Variable, path_of, raw
 
 
-def working_dtype(variable: Any) -> tf.DType:
+def working_dtype(variable: Variable) -> tf.DType:
     """The precision in which a variable is updated."""
     return tf.float64 if raw(variable).dtype == tf.float64 else tf.float32
 
@@ -29,6 +29,8 @@ class Slot:
         paired: In Keras 3 it alternates with the slot before, variable by variable.
         legacy_paired: The same, in `OptimizerV2`.
         only_for: Which variables have it. None is all.
+        is_stock: Whether the stock optimizer has it too. The others are saved after those.
+        is_square: Whether it cannot be negative.
     """
 
     name: str
@@ -38,18 +40,20 @@ class Slot:
     dtype: tf.DType | None = None
     paired: bool = False
     legacy_paired: bool = False
-    only_for: Callable[[Any], bool] | None = None
+    only_for: Callable[[Variable], bool] | None = None
+    is_stock: bool = True
+    is_square: bool = False
 
     @property
     def saved_name(self) -> str:
         return self.name if KERAS_3 else self.legacy_name or self.name
 
-    def shape_for(self, variable: Any) -> tuple[int, ...]:
+    def shape_for(self, variable: Variable) -> tuple[int, ...]:
         if self.per in ("variable", "optimizer"):
             return ()
         return tuple(variable.shape[:1] if self.per == "row" else variable.shape)
 
-    def dtype_for(self, variable: Any) -> tf.DType:
+    def dtype_for(self, variable: Variable) -> tf.DType:
         return self.dtype or working_dtype(variable)
 
     def initial(self, shape: Any, dtype: Any) -> tf.Tensor:
@@ -57,11 +61,13 @@ class Slot:
         return tf.fill(shape, tf.cast(tf.constant(self.fill, tf.float64), dtype))
 
 
-def in_saved_order(layout: Sequence[Slot], variables: Iterable[Any]) -> Iterator[tuple[Slot, Any]]:
+def in_saved_order(
+    layout: Sequence[Slot], variables: Iterable[Variable], as_keras_3: bool = KERAS_3
+) -> Iterator[tuple[Slot, Variable]]:
     """Each slot with each variable that has it, or with None if it is the optimizer's own."""
     groups: list[list[Slot]] = []
-    for slot in layout:
-        if slot.paired if KERAS_3 else slot.legacy_paired:
+    for slot in sorted(layout, key=lambda slot: not slot.is_stock):
+        if slot.paired if as_keras_3 else slot.legacy_paired:
             groups[-1].append(slot)
         else:
             groups.append([slot])
@@ -76,33 +82,24 @@ class State:
     """The variables that an optimizer trains, and their slots. Keras does not look inside."""
 
     def __init__(self) -> None:
-        self.variables: dict[str, Any] = {}
+        self.variables: dict[str, Variable] = {}
         self.warned: set[str] = set()
-        self._slots: dict[tuple[str, str | None], Any] = {}
+        self._slots: dict[tuple[str, str | None], Variable] = {}
 
-    def add(self, name: str, variable: Any, slot: Any) -> None:
+    def add(self, name: str, variable: Variable, slot: Variable) -> None:
         self._slots[name, None if variable is None else key_of(variable)] = slot
 
-    def find(self, name: str, variable: Any = None) -> Any:
+    def find(self, name: str, variable: Variable = None) -> Variable:
         """A slot as Keras created it, or None."""
         return self._slots.get((name, None if variable is None else key_of(variable)))
 
-    def __call__(self, name: str, variable: Any = None) -> Any:
+    def __call__(self, name: str, variable: Variable = None) -> tf.Variable:
         """This replica's copy of a slot, or None."""
         slot = self.find(name, variable)
         return None if slot is None else local(slot)
 
-    def of_replica(self, index: int) -> "SlotFinder":
-        """The same look-up for a given replica, outside its context."""
-
-        def find(name: str, variable: Any = None) -> Any:
-            slot = self.find(name, variable)
-            return None if slot is None else copies(slot)[index]
-
-        return find
-
-
-SlotFinder = Callable[..., Any]
+    def count_beyond_stock(self, layout: Sequence[Slot]) -> int:
+        return sum(not slot.is_stock for slot, _ in in_saved_order(layout, self.variables.values()))
 
 
 def with_gradients(pairs: Pairs) -> Pairs:

@@ -1,18 +1,19 @@
 """Saves a model with its averaged weights."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from tf_sparse_optim._host.arguments import flag
-from tf_sparse_optim._host.fit import CheckpointWithin
-from tf_sparse_optim._host.keras_api import require_working_keras
-from tf_sparse_optim._host.sessions import refuse_sessions
-from tf_sparse_optim._host.stock import layers_of
-from tf_sparse_optim.ops._rows import assign, read
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
+from tf_sparse_optim._host.distribute.variables import local, on_each_replica
+from tf_sparse_optim._host.keras.callbacks import CheckpointWithin
+from tf_sparse_optim._host.keras.stock import layers_of
+from tf_sparse_optim._host.keras_api import Variable
+from tf_sparse_optim._table.average import RunningAverage
+from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.ops._rows import Rows, read
+from tf_sparse_optim.optimizers._base import Base
 from tf_sparse_optim.optimizers._wrappers.averaging import Averaging
 
 
@@ -29,18 +30,13 @@ class AverageModelCheckpoint(CheckpointWithin):
     """
 
     def __init__(self, update_weights: bool, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        require_working_keras(self)
-        refuse_sessions(type(self).__name__)
         super().__init__(filepath, *args, **kwargs)
         self.update_weights = flag("update_weights", update_weights)
 
-    def _keepers(self) -> list[Any]:
-        layers = list(layers_of(self.model.optimizer))
-        wrappers = [layer for layer in layers if isinstance(layer, Averaging)]
-        keepers = wrappers[:1] or [
-            o for o in layers if isinstance(o, SparseOptimizer) and o.use_ema
-        ]
-        if not keepers:
+    def _keepers(self) -> list[tuple[Base, RunningAverage]]:
+        ours = [layer for layer in layers_of(self.model.optimizer) if isinstance(layer, Base)]
+        ours = [layer for layer in ours if isinstance(layer, Averaging)][:1] or ours
+        if not (keepers := [(o, average) for o in ours if (average := o._running_average())]):
             raise TypeError(
                 "AverageModelCheckpoint needs tso.optimizers.MovingAverage, SWA, or one of our "
                 f"optimizers with `use_ema=True`, got {type(self.model.optimizer).__name__}."
@@ -53,11 +49,16 @@ class AverageModelCheckpoint(CheckpointWithin):
 
     @contextlib.contextmanager
     def _while_saving(self) -> Iterator[None]:
+        def keep(variable: Variable, average: RunningAverage) -> None:
+            trained, write = read(local(variable)), Table.of(variable).write
+            restore.callback(
+                on_each_replica, variable, functools.partial(write, Rows(), trained, None, average)
+            )
+
         with contextlib.ExitStack() as restore:
-            for weights, mean in [
-                pair for keeper in self._keepers() for pair in keeper._averages()
-            ]:
-                if not self.update_weights:
-                    restore.callback(assign, weights, read(weights))
-                assign(weights, tf.cast(read(mean), weights.dtype))
+            for optimizer, average in self._keepers():
+                for variable in optimizer._known():
+                    if not self.update_weights:
+                        keep(variable, average)
+                    average.replace(variable)
             yield

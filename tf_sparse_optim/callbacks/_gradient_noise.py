@@ -3,11 +3,11 @@
 import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import number
-from tf_sparse_optim.callbacks._changing import GradientChanger, Occasion
-from tf_sparse_optim.optimizers._core.gradient import Gradient
+from tf_sparse_optim.callbacks._gradient_callback import GradientCallback, Occasion
+from tf_sparse_optim.optimizers._step.gradient import Gradient
 
 
-class GradientNoise(GradientChanger):
+class GradientNoise(GradientCallback):
     """Adds noise of variance `eta / (1 + step)**gamma` (Neelakantan et al., arXiv 1511.06807).
 
     It works with any compiled optimizer, and `step` is that optimizer's `iterations`. A sparse

@@ -3,16 +3,14 @@
 import dataclasses
 from typing import Any
 
-from tf_sparse_optim._host import stock
-from tf_sparse_optim._host.arguments import flag, integer
-from tf_sparse_optim._host.keras_api import keras, require_working_keras
-from tf_sparse_optim._host.sessions import refuse_sessions
-from tf_sparse_optim.optimizers._core.options import optional
-from tf_sparse_optim.puma._saturation import Statistics, since, total
-from tf_sparse_optim.puma._sliced_training import SlicedTraining
+from tf_sparse_optim._host.arguments import flag, integer, optional
+from tf_sparse_optim._host.keras import stock
+from tf_sparse_optim._host.keras.callbacks import Callback
+from tf_sparse_optim.puma._training.saturation import Statistics, since, total
+from tf_sparse_optim.puma._training.sliced_training import SlicedTraining
 
 
-class SaturationMonitor(keras.callbacks.Callback):
+class SaturationMonitor(Callback):
     """Adds the saturation of `puma.SlicedTraining`'s slices to each epoch's logs.
 
     `saturation` is the share of cells at a limit, and `clipping` the share of the epoch's updates
@@ -37,8 +35,6 @@ class SaturationMonitor(keras.callbacks.Callback):
     """
 
     def __init__(self, every: int | None = None, per_variable: bool = True) -> None:
-        require_working_keras(self)
-        refuse_sessions(type(self).__name__)
         super().__init__()
         self.every = optional(integer, "every", every, at_least=1)
         self.per_variable = flag("per_variable", per_variable)

@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_optim._host import stock
-from tf_sparse_optim._host.arguments import number
-from tf_sparse_optim._host.distribute import beside, copies, key_of, local, on_server
+from tf_sparse_optim._host.arguments import number, optional
+from tf_sparse_optim._host.distribute.variables import beside, copies, key_of, local, on_server
+from tf_sparse_optim._host.keras import stock
 from tf_sparse_optim._host.keras_api import raw
-from tf_sparse_optim.callbacks._changing import GradientChanger, Occasion
+from tf_sparse_optim.callbacks._gradient_callback import GradientCallback, Occasion
 from tf_sparse_optim.ops._rows import Rows, assign, end_sparse_access, increase, read
-from tf_sparse_optim.optimizers._core.gradient import Gradient
-from tf_sparse_optim.optimizers._core.options import optional
-from tf_sparse_optim.puma._slice_bank import largest_magnitude
-from tf_sparse_optim.puma._write import WriteModel
+from tf_sparse_optim.optimizers._step.gradient import Gradient
+from tf_sparse_optim.puma._training.slice_bank import largest_magnitude
+from tf_sparse_optim.puma._training.write import WriteModel
 
 _LOGS = ("grad_diff_mean", "grad_ideal_norm_mean", "weight_range_mean")
 _UNKNOWN = -1
@@ -29,7 +28,7 @@ class _Record:
     sums: Any  # Of each of `_LOGS`, and of 1.
 
 
-class WriteNoise(GradientChanger):
+class WriteNoise(GradientCallback):
     """Changes gradients as an imperfect device would change the writes (see `puma.WriteModel`).
 
     A gradient `g` becomes `-write.apply(w, -lr * g, -r, r) / lr`, and stays `g` at `lr = 0`. Under

@@ -4,26 +4,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.access import unannounced
-from tf_sparse_optim._host.arguments import number
-from tf_sparse_optim._host.distribute import replicas
-from tf_sparse_optim._host.keras_api import (
-    keras,
-    path_of,
-    raw,
-    register,
-    require_working_keras,
-    substitute,
+from tf_sparse_optim._host.arguments import number, optional
+from tf_sparse_optim._host.distribute.sharding import parts
+from tf_sparse_optim._host.distribute.supported import (
+    refuse_bfloat16_on_workers,
+    refuse_shards_in_keras_3,
 )
-from tf_sparse_optim._host.sharding import is_sharded, parts
+from tf_sparse_optim._host.keras_api import keras, path_of, raw, register, require_working_keras
 from tf_sparse_optim._host.state import working_dtype
-from tf_sparse_optim._host.supported import refuse_bfloat16_on_workers, refuse_shards_in_keras_3
 from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim._table.lookup import look_up
+from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.ops._checks import check_ids, valid_ids
 from tf_sparse_optim.ops._duplicates import first_occurrences
 from tf_sparse_optim.ops._rows import Rows
-from tf_sparse_optim.optimizers._core.gradient import check_ids, valid_ids
-from tf_sparse_optim.optimizers._core.options import optional
-from tf_sparse_optim.optimizers._core.watch import Watch
 
 
 @register
@@ -71,7 +65,7 @@ class Embedding(keras.layers.Embedding):
         super().build(input_shape)
         if self._has_plain_table():
             for part in parts(self.embeddings):
-                Watch.put_on(part)
+                Table.expect_lookups(part)
 
     def _has_plain_table(self) -> bool:
         return not (getattr(self, "lora_enabled", None) or getattr(self, "quantization_mode", None))
@@ -91,7 +85,7 @@ class Embedding(keras.layers.Embedding):
         flat = tf.reshape(tf.cast(ids, tf.int64), [-1])
         with tf.control_dependencies([check_ids(flat, self.input_dim, path_of(self.embeddings))]):
             flat = valid_ids(tf.identity(flat), self.input_dim)
-        rows = _look_up(self.embeddings, flat)
+        rows = look_up(self.embeddings, flat)
         if in_xla():
             rows = Rows(flat).zero_others(rows)
         if self.lookup_l2:
@@ -105,28 +99,3 @@ class Embedding(keras.layers.Embedding):
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
         return {**super().get_config(), "lookup_l2": self.lookup_l2}
-
-
-def _look_up(table: Any, ids: tf.Tensor) -> tf.Tensor:
-    """Catches these rows up in place, which leaves the optimizer's step nothing to make up."""
-    if (given := substitute(table)) is not None:
-        return tf.gather(given, ids)
-    start, caught_up = 0, None
-    for part in parts(table):
-        ledger = Watch.put_on(part).ledger_for_reading()
-        if ledger and replicas() > 1:
-            # Replicas look up different rows, and must not write them, or their tables would part
-            # by rounding. A new trace may be for another optimizer, so it starts without debts.
-            if not tf.executing_eagerly():
-                ledger.settle()
-            caught_up = ledger.peek(ids)
-        elif ledger and is_sharded(table):
-            ledger.catch_up(ids[(ids >= start) & (ids < start + part.shape[0])] - start)
-        elif ledger:
-            if (rows := ledger.look_up(ids)) is not None:
-                return rows
-            ledger.catch_up(ids)
-        start += part.shape[0]
-    with unannounced():
-        rows = tf.nn.embedding_lookup(raw(table), ids)
-    return rows if caught_up is None else rows - tf.stop_gradient(rows) + caught_up

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.servers import cluster_of, tasks_of
+from tf_sparse_optim._host.distribute.servers import cluster_of, tasks_of
+from tf_sparse_optim._host.export import exporting, forbid_export
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim.native._library import SWITCH, load, switch
 
@@ -67,7 +68,7 @@ def kernels(*operands: tf.Tensor | tf.Variable) -> Any:
     obstacle = library.obstacle(writes_variables)
     if obstacle and switch() == "1":
         raise RuntimeError(f"{SWITCH}=1 requires the native library, but {obstacle}.")
-    if not all(map(_on_cpu, operands)):
+    if not all(map(_on_cpu, operands)) or exporting():
         return None
     if in_xla():
         # With only CPUs, Keras leaves XLA off, so it was the user's own choice.
@@ -79,4 +80,5 @@ def kernels(*operands: tf.Tensor | tf.Variable) -> Any:
         return None
     if strategy := cluster_of(operands):
         _check_cluster(strategy, library.ops)
+    forbid_export()
     return library.ops

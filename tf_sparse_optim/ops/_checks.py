@@ -46,3 +46,19 @@ def integers(name: str, value: Any) -> tf.Tensor:
     if not tensor.dtype.is_integer and tensor.shape.num_elements() != 0:
         raise TypeError(f"`{name}` must be integers, got {tensor.dtype.name}.")
     return tf.cast(tensor, tf.int64)
+
+
+def check_ids(ids: tf.Tensor, rows: int, name: str) -> Any:
+    """An op that fails unless all ids are rows of the variable. XLA drops it."""
+    if in_xla():
+        return tf.no_op()
+    ids, flip = tf.cast(ids, tf.int64), tf.bitwise.invert
+    low, high = flip(tf.reduce_max(flip(ids))), tf.reduce_max(ids)  # A GPU has no int64 minimum.
+    data = [f"Ids of `{name}` must be in [0, {rows}), got", tf.where(low < 0, low, high)]
+    return tf.raw_ops.Assert(condition=(low >= 0) & (high < rows), data=data)
+
+
+def valid_ids(ids: tf.Tensor, rows: int) -> tf.Tensor:
+    """int64 ids. Under XLA, where nothing can raise, those out of range become padding."""
+    ids = tf.cast(ids, tf.int64)
+    return tf.where((ids >= 0) & (ids < rows), ids, -tf.ones_like(ids)) if in_xla() else ids

@@ -4,7 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_sparse_optim._host.keras_api import Variable
 from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim.ops._checks import valid_ids
+from tf_sparse_optim.ops._rows import Rows
 
 
 def first_occurrences(ids: tf.Tensor) -> tf.Tensor:
@@ -27,6 +30,13 @@ def distinct(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tuple(tf.unique(ids))
     first = first_occurrences(ids)
     return tf.where(tf.equal(first, tf.range(tf.size(ids))), ids, -tf.ones_like(ids)), first
+
+
+def rows_of(ids: tf.Tensor | None, variable: Variable) -> Rows:
+    """The rows that ids of any shape name. None names all."""
+    if ids is None:
+        return Rows()
+    return Rows(distinct(valid_ids(tf.reshape(ids, [-1]), variable.shape[0]))[0])
 
 
 def sum_duplicates(ids: Any, values: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -14,23 +14,23 @@ from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim.ops._rounding import to_bfloat16
 
 
-def read(variable: Any) -> tf.Tensor:
+def read(variable: tf.Variable) -> tf.Tensor:
     value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
     value.set_shape(variable.shape)
     return value
 
 
-def assign(variable: Any, value: Any) -> None:
+def assign(variable: tf.Variable, value: Any) -> None:
     value = tf.convert_to_tensor(value, variable.dtype)
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
-def increase(variable: Any, amount: Any) -> None:
+def increase(variable: tf.Variable, amount: Any) -> None:
     amount = tf.convert_to_tensor(amount, variable.dtype)
     tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=amount)
 
 
-def end_sparse_access(variable: Any) -> None:
+def end_sparse_access(variable: tf.Variable) -> None:
     """After a gather or scatter, every whole read copies the variable, until this is called.
 
     Keras 3's `Embedding` makes such a read for each lookup.
@@ -48,6 +48,10 @@ def across_row(per_row: tf.Tensor, rank: int) -> tf.Tensor:
 
 def row_axes(rows: tf.Tensor) -> list[int]:
     return list(range(1, rows.shape.rank))
+
+
+def finite_rows(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_all(tf.math.is_finite(values), row_axes(values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Rows:
             return values
         return tf.where(across_row(mask, values.shape.rank), values, tf.zeros_like(values))
 
-    def read(self, variable: Any, dtype: tf.DType | None = None) -> tf.Tensor:
+    def read(self, variable: tf.Variable, dtype: tf.DType | None = None) -> tf.Tensor:
         if self.ids is None:
             values = read(variable)
         else:
@@ -93,7 +97,9 @@ class Rows:
             values.set_shape(self.ids.shape.concatenate(variable.shape[1:]))
         return values if dtype is None else tf.cast(values, dtype)
 
-    def write(self, variable: Any, values: tf.Tensor, stream: tf.Tensor | None = None) -> None:
+    def write(
+        self, variable: tf.Variable, values: tf.Tensor, stream: tf.Tensor | None = None
+    ) -> None:
         """Stores rows in the variable's dtype. A `stream` makes bfloat16 round stochastically."""
         if stream is not None and variable.dtype == tf.bfloat16:
             values = to_bfloat16(tf.cast(values, tf.float32), self._places(variable), stream)
@@ -109,13 +115,13 @@ class Rows:
             ids = tf.cast(self.ids, tf.int32) if is_short else self.ids
             tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
 
-    def fill(self, variable: Any, value: Any) -> None:
+    def fill(self, variable: tf.Variable, value: Any) -> None:
         shape = variable.shape.as_list()
         if self.ids is not None:
             shape[0] = tf.size(self.ids)
         self.write(variable, tf.fill(shape, tf.cast(value, variable.dtype)))
 
-    def _places(self, variable: Any) -> tf.Tensor:
+    def _places(self, variable: tf.Variable) -> tf.Tensor:
         shape = variable.shape if self.ids is None else variable.shape[1:]
         within = tf.reshape(tf.range(math.prod(shape), dtype=tf.int64), shape)
         if self.ids is None:

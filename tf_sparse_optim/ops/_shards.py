@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
-from tf_sparse_optim._host.access import announce
-from tf_sparse_optim._host.distribute import on_server
+from tf_sparse_optim._host.distribute.sharding import is_sharded
+from tf_sparse_optim._host.distribute.variables import on_server
 from tf_sparse_optim._host.keras_api import raw
-from tf_sparse_optim._host.sharding import is_sharded
+from tf_sparse_optim._host.patches.access import announce
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim.ops._checks import integers, require
 from tf_sparse_optim.ops._rows import end_sparse_access
@@ -48,7 +48,7 @@ def write_rows(
     def write() -> None:
         op(ref=variable.handle, indices=rows[:, None], updates=values)
 
-    announce(variable)
+    announce(variable, True, lambda: rows)
     if tf.executing_eagerly() and on_server(variable):
         # Outside a graph, the op mistakes the shape of a remote handle for the variable's.
         tf.function(write, autograph=False).get_concrete_function()()

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.checkpoint import SavedObject, read_objects
-from tf_sparse_optim._host.cloning import finalize_states
+from tf_sparse_optim._host.keras.cloning import finalize_states
+from tf_sparse_optim._host.keras.stock import innermost
 from tf_sparse_optim._host.keras_api import keras, path_of, raw
 from tf_sparse_optim._host.sessions import refuse_sessions
-from tf_sparse_optim._host.stock import innermost
 from tf_sparse_optim.optimizers._rules.adam import SparseAdam
 
 _SLOTS = {"m": "momentum", "v": "velocity", "vhat": "velocity_hat"}

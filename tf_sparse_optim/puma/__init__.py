@@ -1,15 +1,17 @@
 """Bit-exact simulation of memristor crossbar accelerators, as Keras layers that train."""
 
-from tf_sparse_optim.puma._calibrate import calibrate
-from tf_sparse_optim.puma._codes import quantize
-from tf_sparse_optim.puma._config import Crossbar, Device
-from tf_sparse_optim.puma._convert import convert
-from tf_sparse_optim.puma._layers import Conv2D, Dense
-from tf_sparse_optim.puma._product import integer_matmul
-from tf_sparse_optim.puma._reports import summary, validate
-from tf_sparse_optim.puma._sliced_training import SlicedTraining
-from tf_sparse_optim.puma._sliced_weights import SlicedWeights
-from tf_sparse_optim.puma._write import WriteModel
+import sys as _sys
+
+from tf_sparse_optim.puma._crossbar.codes import quantize
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Device
+from tf_sparse_optim.puma._crossbar.product import integer_matmul
+from tf_sparse_optim.puma._layers.layers import Conv2D, Dense
+from tf_sparse_optim.puma._tools.calibrate import calibrate
+from tf_sparse_optim.puma._tools.convert import convert
+from tf_sparse_optim.puma._tools.reports import summary, validate
+from tf_sparse_optim.puma._training.sliced_training import SlicedTraining
+from tf_sparse_optim.puma._training.sliced_weights import SlicedWeights
+from tf_sparse_optim.puma._training.write import WriteModel
 
 __all__ = [
     "Conv2D",
@@ -26,3 +28,7 @@ __all__ = [
     "summary",
     "validate",
 ]
+
+# Where format 1's pickles look for these classes.
+_sys.modules[f"{__name__}._config"] = _sys.modules[Crossbar.__module__]
+_sys.modules[f"{__name__}._write"] = _sys.modules[WriteModel.__module__]

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
+from tf_sparse_optim._host.distribute.sharding import is_sharded
 from tf_sparse_optim._host.keras_api import raw
-from tf_sparse_optim._host.sharding import is_sharded
 from tf_sparse_optim.ops._checks import require
 from tf_sparse_optim.ops._shards import write_rows
 from tf_sparse_optim.solvers import _seeding

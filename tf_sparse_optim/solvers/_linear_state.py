@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_sparse_optim._host import sharding
+from tf_sparse_optim._host.distribute import sharding
 from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.ops._checks import require
 from tf_sparse_optim.ops._shards import Shards

@@ -5,13 +5,33 @@ from typing import Any
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from tf_sparse_optim._host.arguments import flag, number
+from tf_sparse_optim._host.arguments import flag
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.coasting import Coasting
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._core.options import Options, nonzero, share
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim._table.coasting import Coasting
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import Rule, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    gradients = step.rho * slots[0] + step.one_minus("rho") * (g * g)
+    move = tf.sqrt(slots[1] + step.epsilon) * g / tf.sqrt(gradients + step.epsilon)
+    moves = step.rho * slots[1] + step.one_minus("rho") * (move * move)
+    return w - step.lr * move, [gradients, moves]
+
+
+_ADADELTA = Rule(
+    "adadelta",
+    [
+        Slot("accumulated_grad", "accum_grad", is_square=True),
+        Slot("accumulated_delta_var", "accum_var", paired=True, is_square=True),
+    ],
+    _formula,
+    coasting=lambda given: Coasting((given.rho, given.rho)),
+)
 
 
 @register
@@ -37,6 +57,8 @@ class SparseAdadelta(SparseOptimizer):
     array([0.9986, 1.    ], dtype=float32)
     """
 
+    rho, epsilon, exact = settings.share(), settings.epsilon(), Setting(flag)
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -46,27 +68,7 @@ class SparseAdadelta(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.rho = share("rho", rho)
-        self.epsilon = number("epsilon", epsilon, at_least=0)
-        self.exact = flag("exact", exact)
+        super().__init__(learning_rate, options, rho=rho, epsilon=epsilon, exact=exact)
 
-    def _rule_slots(self) -> list[Slot]:
-        return [
-            Slot("accumulated_grad", "accum_grad"),
-            Slot("accumulated_delta_var", "accum_var", paired=True),
-        ]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {"lr": lr, "rho": self.rho, "epsilon": nonzero(self.epsilon)}
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        gradients = h.rho * slots[0] + (1 - h.rho) * (g * g)
-        step = tf.sqrt(slots[1] + h.epsilon) * g / tf.sqrt(gradients + h.epsilon)
-        return w - h.lr * step, [gradients, h.rho * slots[1] + (1 - h.rho) * (step * step)]
-
-    def _kernel(self) -> str | None:
-        return "adadelta"
-
-    def _coasting(self) -> Coasting | str:
-        return Coasting((self.rho, self.rho))
+    def _rule(self) -> Rule:
+        return _ADADELTA

@@ -8,10 +8,22 @@ from typing_extensions import Unpack
 from tf_sparse_optim._host.arguments import flag, number
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.coasting import Coasting
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, kernel_name
-from tf_sparse_optim.optimizers._core.options import Options, nonzero
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim._table.coasting import Coasting
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import Rule, Step, Tensors, Updated, kernel_name
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _adagrad(initial: float, rowwise: bool) -> Rule:
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        total = slots[0] + (step.row_mean(g * g) if rowwise else g * g)
+        return w - step.lr / tf.sqrt(total + step.epsilon) * g, [total]
+
+    slot = Slot("accumulator", per="row" if rowwise else "element", fill=initial, is_square=True)
+    name = kernel_name("adagrad", rowwise=rowwise)
+    return Rule(name, [slot], formula, coasting=lambda _: Coasting((1.0,)))
 
 
 @register
@@ -36,6 +48,9 @@ class SparseAdagrad(SparseOptimizer):
     array([0.95, 1.  ], dtype=float32)
     """
 
+    initial_accumulator_value = Setting(number, at_least=0)
+    epsilon, rowwise, exact = settings.epsilon(), Setting(flag), Setting(flag)
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -46,27 +61,14 @@ class SparseAdagrad(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.initial_accumulator_value = number(
-            "initial_accumulator_value", initial_accumulator_value, at_least=0
+        super().__init__(
+            learning_rate,
+            options,
+            initial_accumulator_value=initial_accumulator_value,
+            epsilon=epsilon,
+            rowwise=rowwise,
+            exact=exact,
         )
-        self.epsilon = number("epsilon", epsilon, at_least=0)
-        self.rowwise = flag("rowwise", rowwise)
-        self.exact = flag("exact", exact)
 
-    def _rule_slots(self) -> list[Slot]:
-        fill = self.initial_accumulator_value
-        return [Slot("accumulator", per="row" if self.rowwise else "element", fill=fill)]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {"lr": lr, "epsilon": nonzero(self.epsilon)}
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        total = slots[0] + (h.row_mean(g * g) if self.rowwise else g * g)
-        return w - h.lr / tf.sqrt(total + h.epsilon) * g, [total]
-
-    def _kernel(self) -> str | None:
-        return kernel_name("adagrad", rowwise=self.rowwise)
-
-    def _coasting(self) -> Coasting | str:
-        return Coasting((1.0,))
+    def _rule(self) -> Rule:
+        return _adagrad(self.initial_accumulator_value, self.rowwise)

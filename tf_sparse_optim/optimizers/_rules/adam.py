@@ -8,10 +8,52 @@ from typing_extensions import Unpack
 from tf_sparse_optim._host.arguments import flag, number
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.coasting import Coasting
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, kernel_name, touches
-from tf_sparse_optim.optimizers._core.options import Options, beta, correction, nonzero
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim._table.coasting import Coasting
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import (
+    TOUCHES,
+    Given,
+    Rule,
+    Scalars,
+    Step,
+    Tensors,
+    Updated,
+    kernel_name,
+)
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _adam(amsgrad: bool, rowwise: bool, correction: str | None) -> Rule:
+    def corrected(given: Given, t: tf.Tensor) -> tf.Tensor:
+        return given.lr * tf.sqrt(1 - given.beta_2**t) / (1 - given.beta_1**t)
+
+    def scalars(given: Given) -> Scalars:
+        alpha = corrected(given, given.t) if correction == "global" else given.lr
+        return {"alpha": alpha, "drive": -alpha}
+
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        is_counted = correction == "per_row"
+        alpha = step.narrowed(corrected(step.precise, step.touches)) if is_counted else step.alpha
+        m, v, *peak = slots
+        m += (g - m) * step.one_minus("beta_1")
+        v += ((step.row_mean(g * g) if rowwise else g * g) - v) * step.one_minus("beta_2")
+        slots = [m, v, *(tf.maximum(highest, v) for highest in peak)]
+        return w - m * alpha / (tf.sqrt(slots[-1]) + step.epsilon), slots
+
+    def coasting(given: Given) -> Coasting:
+        rates = (given.beta_1, given.beta_2, 1.0)[: 2 + amsgrad]
+        return Coasting(rates, mover=0, scale=len(rates) - 1, epsilon=given.epsilon)
+
+    per: Any = "row" if rowwise else "element"
+    slots = [Slot("momentum", "m"), Slot("velocity", "v", per, paired=True, is_square=True)]
+    slots += [Slot("velocity_hat", "vhat", per, is_square=True)] * amsgrad
+    name = kernel_name("adam", amsgrad=amsgrad, rowwise=rowwise)
+    if correction != "per_row":
+        return Rule(name, slots, formula, scalars, coasting)
+    reason = 'the dense optimizer counts every step for every row. Use "global" correction'
+    return Rule(name, [*slots, TOUCHES], formula, scalars, reason)
 
 
 @register
@@ -23,7 +65,7 @@ class SparseAdam(SparseOptimizer):
         w -= lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
 
     The gradients of a repeated id are summed first. An idle row and its slots stay as they are,
-    where Keras's Adam would keep moving it; `exact=True` gives that result at nearly this cost.
+    where Keras's Adam would keep moving it; `exact=True` gives that result without a sweep.
 
     Args:
         learning_rate: A number, a schedule, or a function without arguments.
@@ -44,6 +86,10 @@ class SparseAdam(SparseOptimizer):
     array([0.9, 1. ], dtype=float32)
     """
 
+    beta_1, beta_2, epsilon = settings.beta(), settings.beta(), settings.epsilon()
+    amsgrad, rowwise, exact = Setting(flag), Setting(flag), Setting(flag)
+    bias_correction = settings.correction()
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -57,57 +103,20 @@ class SparseAdam(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.beta_1 = beta("beta_1", beta_1)
-        self.beta_2 = beta("beta_2", beta_2)
-        self.epsilon = number("epsilon", epsilon, at_least=0)
-        self.amsgrad = flag("amsgrad", amsgrad)
-        self.bias_correction = correction(bias_correction)
-        self.rowwise = flag("rowwise", rowwise)
-        self.exact = flag("exact", exact)
-
-    def _rule_slots(self) -> list[Slot]:
-        per: Any = "row" if self.rowwise else "element"
-        return [
-            Slot("momentum", "m"),
-            Slot("velocity", "v", per, paired=True),
-            *([Slot("velocity_hat", "vhat", per)] if self.amsgrad else []),
-            *touches(self.bias_correction == "per_row"),
-        ]
-
-    def _corrected(self, lr: tf.Tensor, t: tf.Tensor) -> tf.Tensor:
-        return lr * tf.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t)
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {
-            "alpha": self._corrected(lr, t) if self.bias_correction == "global" else lr,
-            "beta_1": self.beta_1,
-            "beta_2": self.beta_2,
-            "epsilon": nonzero(self.epsilon),
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        alpha = h.alpha if h.n is None else tf.cast(self._corrected(h.precise.alpha, h.n), w.dtype)
-        m, v, *peak = slots
-        m += (g - m) * (1 - h.beta_1)
-        v += ((h.row_mean(g * g) if self.rowwise else g * g) - v) * (1 - h.beta_2)
-        slots = [m, v, *(tf.maximum(highest, v) for highest in peak)]
-        return w - m * alpha / (tf.sqrt(slots[-1]) + h.epsilon), slots
-
-    def _kernel(self) -> str | None:
-        return kernel_name("adam", amsgrad=self.amsgrad, rowwise=self.rowwise)
-
-    def _coasting(self) -> Coasting | str:
-        if self.bias_correction == "per_row":
-            return 'the dense optimizer counts every step for every row. Use "global" correction'
-        rates = (self.beta_1, self.beta_2, 1.0)[: 2 + self.amsgrad]
-        return Coasting(
-            rates,
-            mover=0,
-            scale=len(rates) - 1,
-            drive=lambda scalars: -scalars["alpha"],
-            epsilon=nonzero(self.epsilon),
+        super().__init__(
+            learning_rate,
+            options,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+            bias_correction=bias_correction,
+            rowwise=rowwise,
+            exact=exact,
         )
+
+    def _rule(self) -> Rule:
+        return _adam(self.amsgrad, self.rowwise, self.bias_correction)
 
 
 @register
@@ -138,6 +147,8 @@ class SparseAdamW(SparseAdam):
         exact: bool = False,
         **options: Any,
     ) -> None:
+        if weight_decay is None:
+            raise TypeError("`weight_decay` must be a number, got None. SparseAdam has none.")
         super().__init__(
             learning_rate,
             beta_1,
@@ -147,7 +158,7 @@ class SparseAdamW(SparseAdam):
             bias_correction=bias_correction,
             rowwise=rowwise,
             exact=exact,
-            weight_decay=number("weight_decay", weight_decay, hint="SparseAdam has none."),
+            weight_decay=weight_decay,
             **options,
         )
 
@@ -170,6 +181,8 @@ class LazyAdam(SparseAdam):
     array([0.9, 1. ], dtype=float32)
     """
 
+    decay = Setting(number, at_least=0)
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -184,12 +197,10 @@ class LazyAdam(SparseAdam):
     ) -> None:
         learning_rate = options.pop("lr", learning_rate)
         super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, name=name, **options)
-        self.decay = number("decay", decay, at_least=0)
+        self.decay = decay
 
     def _learning_rate_now(self) -> tf.Tensor:
         rate = super()._learning_rate_now()
-        return (
-            rate / (1 + self.decay * tf.cast(self._steps_taken(), tf.float64))
-            if self.decay
-            else rate
-        )
+        if not self.decay:
+            return rate
+        return rate / (1 + self.decay * tf.cast(self._steps_taken(), tf.float64))

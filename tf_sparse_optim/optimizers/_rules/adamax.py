@@ -9,15 +9,43 @@ from typing_extensions import Unpack
 from tf_sparse_optim._host.arguments import flag, number
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, touches
-from tf_sparse_optim.optimizers._core.options import (
-    Options,
-    beta,
-    correction,
-    nonzero,
-    optional,
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import (
+    TOUCHES,
+    Given,
+    Rule,
+    Scalars,
+    Step,
+    Tensors,
+    Updated,
 )
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _adamax(correction: str | None, multiplier: float | None, margin: float) -> Rule:
+    def scalars(given: Given) -> Scalars:
+        alpha = given.lr / (1 - given.beta_1**given.t) if correction == "global" else given.lr
+        return {
+            "alpha": alpha,
+            "multiplier": multiplier or 0.0,
+            "margin": margin if multiplier else math.inf,
+        }
+
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        (m, u), alpha = slots, step.precise.alpha
+        if correction == "per_row":
+            alpha /= 1 - step.precise.beta_1**step.touches
+        if multiplier:
+            limit = multiplier * u + margin
+            g = tf.clip_by_value(g, -limit, limit)
+        m += (g - m) * step.one_minus("beta_1")
+        u = tf.maximum(step.beta_2 * u, tf.abs(g))
+        return w - step.narrowed(alpha) * m / (u + step.epsilon), [m, u]
+
+    slots = [Slot("momentum", "m"), Slot("norm", "v", paired=True, is_square=True)]
+    return Rule("adamax", slots + [TOUCHES] * (correction == "per_row"), formula, scalars)
 
 
 @register
@@ -48,6 +76,11 @@ class SparseAdamax(SparseOptimizer):
     array([0.9, 1. ], dtype=float32)
     """
 
+    beta_1, beta_2, epsilon = settings.beta(), settings.beta(), settings.epsilon()
+    bias_correction, exact = settings.correction(), Setting(flag)
+    clip_multiplier = Setting(number, may_be_off=True, above=0)
+    clip_epsilon = Setting(number, above=0, hint="It bounds the first gradient.")
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -61,40 +94,17 @@ class SparseAdamax(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.beta_1 = beta("beta_1", beta_1)
-        self.beta_2 = beta("beta_2", beta_2)
-        self.epsilon = number("epsilon", epsilon, at_least=0)
-        self.bias_correction = correction(bias_correction)
-        self.clip_multiplier = optional(number, "clip_multiplier", clip_multiplier, above=0)
-        self.clip_epsilon = number(
-            "clip_epsilon", clip_epsilon, above=0, hint="It bounds the first gradient."
+        super().__init__(
+            learning_rate,
+            options,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            bias_correction=bias_correction,
+            clip_multiplier=clip_multiplier,
+            clip_epsilon=clip_epsilon,
+            exact=exact,
         )
-        self.exact = flag("exact", exact)
 
-    def _rule_slots(self) -> list[Slot]:
-        counted = self.bias_correction == "per_row"
-        return [Slot("momentum", "m"), Slot("norm", "v", paired=True), *touches(counted)]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {
-            "alpha": lr / (1 - self.beta_1**t) if self.bias_correction == "global" else lr,
-            "beta_1": self.beta_1,
-            "beta_2": self.beta_2,
-            "epsilon": nonzero(self.epsilon),
-            "multiplier": self.clip_multiplier or 0.0,
-            "margin": self.clip_epsilon if self.clip_multiplier else math.inf,
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        alpha = h.alpha if h.n is None else tf.cast(h.precise.alpha / (1 - h.beta_1**h.n), w.dtype)
-        m, u = slots
-        if self.clip_multiplier:
-            limit = h.multiplier * u + h.margin
-            g = tf.clip_by_value(g, -limit, limit)
-        m += (g - m) * (1 - h.beta_1)
-        u = tf.maximum(h.beta_2 * u, tf.abs(g))
-        return w - alpha * m / (u + h.epsilon), [m, u]
-
-    def _kernel(self) -> str | None:
-        return "adamax"
+    def _rule(self) -> Rule:
+        return _adamax(self.bias_correction, self.clip_multiplier, self.clip_epsilon)

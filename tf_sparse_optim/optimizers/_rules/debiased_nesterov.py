@@ -7,9 +7,25 @@ from typing_extensions import Unpack
 
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, touches
-from tf_sparse_optim.optimizers._core.options import Options, beta, correction
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import TOUCHES, Given, Rule, Scalars, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _debiased_nesterov(correction: str | None) -> Rule:
+    def scalars(given: Given) -> Scalars:
+        return {"power": given.momentum**given.t if correction == "global" else 0.0}
+
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        lr, mu = step.precise.lr, step.precise.momentum
+        power = mu**step.touches if correction == "per_row" else step.precise.power
+        of_m, of_g = map(step.narrowed, (lr * mu / (1 - mu * power), lr * (1 - mu) / (1 - power)))
+        m = step.momentum * slots[0] + step.one_minus("momentum") * g
+        return w - (of_m * m + of_g * g), [m]
+
+    slots = [Slot("momentum")] + [TOUCHES] * (correction == "per_row")
+    return Rule("debiased_nesterov", slots, formula, scalars)
 
 
 @register
@@ -33,6 +49,8 @@ class DebiasedNesterov(SparseOptimizer):
     array([0.8526, 1.    ], dtype=float32)
     """
 
+    momentum, bias_correction = settings.beta(), settings.correction()
+
     def __init__(
         self,
         learning_rate: Any = 0.01,
@@ -40,23 +58,7 @@ class DebiasedNesterov(SparseOptimizer):
         bias_correction: str | None = "global",
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.momentum = beta("momentum", momentum)
-        self.bias_correction = correction(bias_correction)
+        super().__init__(learning_rate, options, momentum=momentum, bias_correction=bias_correction)
 
-    def _rule_slots(self) -> list[Slot]:
-        return [Slot("momentum"), *touches(self.bias_correction == "per_row")]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        power = self.momentum**t if self.bias_correction == "global" else 0.0
-        return {"lr": lr, "mu": self.momentum, "power": power}
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        lr, power = h.precise.lr, h.precise.power if h.n is None else h.mu**h.n
-        of_m = tf.cast(lr * h.mu / (1 - h.mu * power), w.dtype)
-        of_g = tf.cast(lr * (1 - h.mu) / (1 - power), w.dtype)
-        m = h.mu * slots[0] + (1 - h.mu) * g
-        return w - (of_m * m + of_g * g), [m]
-
-    def _kernel(self) -> str | None:
-        return "debiased_nesterov"
+    def _rule(self) -> Rule:
+        return _debiased_nesterov(self.bias_correction)

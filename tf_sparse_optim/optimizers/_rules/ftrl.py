@@ -8,9 +8,42 @@ from typing_extensions import Unpack
 from tf_sparse_optim._host.arguments import flag, number
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, kernel_name
-from tf_sparse_optim.optimizers._core.options import Options
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import (
+    Given,
+    Rule,
+    Scalars,
+    Step,
+    Tensors,
+    Updated,
+    kernel_name,
+)
+from tf_sparse_optim.optimizers._settings import Hyperparameter, Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _ftrl(power: float, initial: float) -> Rule:
+    def scalars(given: Given) -> Scalars:
+        per_lr, is_moving = tf.math.reciprocal_no_nan(given.lr), tf.cast(given.lr > 0, tf.float64)
+        return {
+            "per_lr": per_lr,
+            "power": power,
+            "l1": given.l1_regularization_strength,
+            "ridge": 2 * given.l2_regularization_strength * is_moving + given.beta * per_lr,
+            "shrinkage": 2 * given.l2_shrinkage_regularization_strength,
+        }
+
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        total = slots[0] + g * g
+        before, after = (tf.sqrt(n) if power == 0.5 else n**power for n in (slots[0], total))
+        z = slots[1] + (g + step.shrinkage * w - (after - before) * step.per_lr * w)
+        quadratic = after * step.per_lr + step.ridge
+        solved = (tf.clip_by_value(z, -step.l1, step.l1) - z) / quadratic
+        return tf.where(tf.equal(quadratic, 0), w, solved), [total, z]
+
+    total = Slot("accumulator", fill=initial, is_square=True)
+    slots = [total, Slot("linear", paired=True, legacy_paired=True)]
+    return Rule(kernel_name("ftrl", power=power != 0.5), slots, formula, scalars)
 
 
 @register
@@ -44,6 +77,13 @@ class SparseFtrl(SparseOptimizer):
     array([0.9, 1. ], dtype=float32)
     """
 
+    learning_rate_power = Setting(number, at_most=0)
+    initial_accumulator_value = Setting(number, at_least=0)
+    l1_regularization_strength = Hyperparameter(at_least=0)
+    l2_regularization_strength = Hyperparameter(at_least=0)
+    l2_shrinkage_regularization_strength = Hyperparameter(at_least=0)
+    beta, exact = Hyperparameter(at_least=0), Setting(flag)
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -57,46 +97,17 @@ class SparseFtrl(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.learning_rate_power = number("learning_rate_power", learning_rate_power, at_most=0)
-        self.initial_accumulator_value = number(
-            "initial_accumulator_value", initial_accumulator_value, at_least=0
+        super().__init__(
+            learning_rate,
+            options,
+            learning_rate_power=learning_rate_power,
+            initial_accumulator_value=initial_accumulator_value,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
+            beta=beta,
+            exact=exact,
         )
-        self.l1_regularization_strength = number(
-            "l1_regularization_strength", l1_regularization_strength, at_least=0
-        )
-        self.l2_regularization_strength = number(
-            "l2_regularization_strength", l2_regularization_strength, at_least=0
-        )
-        self.l2_shrinkage_regularization_strength = number(
-            "l2_shrinkage_regularization_strength", l2_shrinkage_regularization_strength, at_least=0
-        )
-        self.beta = number("beta", beta, at_least=0)
-        self.exact = flag("exact", exact)
 
-    def _rule_slots(self) -> list[Slot]:
-        return [
-            Slot("accumulator", fill=self.initial_accumulator_value),
-            Slot("linear", paired=True, legacy_paired=True),
-        ]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        per_lr, is_moving = tf.math.reciprocal_no_nan(lr), tf.cast(lr > 0, tf.float64)
-        return {
-            "per_lr": per_lr,
-            "power": -self.learning_rate_power,
-            "l1": self.l1_regularization_strength,
-            "ridge": 2 * self.l2_regularization_strength * is_moving + self.beta * per_lr,
-            "shrinkage": 2 * self.l2_shrinkage_regularization_strength,
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        total = slots[0] + g * g
-        before, after = (tf.sqrt(n) if h.power == 0.5 else n**h.power for n in (slots[0], total))
-        z = slots[1] + (g + h.shrinkage * w - (after - before) * h.per_lr * w)
-        quadratic = after * h.per_lr + h.ridge
-        solved = (tf.clip_by_value(z, -h.l1, h.l1) - z) / quadratic
-        return tf.where(tf.equal(quadratic, 0), w, solved), [total, z]
-
-    def _kernel(self) -> str | None:
-        return kernel_name("ftrl", power=self.learning_rate_power != -0.5)
+    def _rule(self) -> Rule:
+        return _ftrl(-self.learning_rate_power, self.initial_accumulator_value)

@@ -6,15 +6,46 @@ import numpy as np
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from tf_sparse_optim._host.arguments import flag, number
+from tf_sparse_optim._host.arguments import flag
 from tf_sparse_optim._host.keras_api import KERAS_3, register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.ops._rows import assign
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._core.options import Options, beta, nonzero
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import Given, Rule, Scalars, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.options import Options
 
-_SETTLED = 1000  # After so many steps, 0.96**t is lost in float64.
+# The product of the first k of `1 - 0.96**t / 2`. After the last, 0.96**t is lost in float64.
+_HALVINGS = np.cumprod([1, *(1 - 0.96 ** np.arange(1, 1001) / 2)])
+
+
+def _scalars(given: Given) -> Scalars:
+    t, held = given.t, tf.cast(given.u_product, tf.float64)
+    now, following = (given.beta_1 * (1 - 0.96**step / 2) for step in (t, t + 1))
+    # The slot is float32, as in Keras. The closed form is more precise, unless `beta_1` changed.
+    early = tf.gather(_HALVINGS, tf.cast(tf.minimum(t, len(_HALVINGS)), tf.int32) - 1)
+    closed = given.beta_1 ** (t - 1) * early
+    product = now * tf.where(tf.abs(held - closed) <= 1e-6 * closed, closed, held)
+    return {
+        "of_m": given.lr * following / (1 - product * following),
+        "of_g": given.lr * (1 - now) / (1 - product),
+        "debias": 1 / (1 - given.beta_2**t),
+        "u_product": product,
+    }
+
+
+def _formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    m, v = slots
+    m += (g - m) * step.one_minus("beta_1")
+    v += (g * g - v) * step.one_minus("beta_2")
+    return w - (step.of_m * m + step.of_g * g) / (tf.sqrt(v * step.debias) + step.epsilon), [m, v]
+
+
+_MOMENTS = [Slot("momentum", "m"), Slot("velocity", "v", paired=True, is_square=True)]
+_PRODUCT = Slot("u_product", "momentum_cache", "optimizer", fill=1, dtype=tf.float32)
+_NADAM = Rule(
+    "nadam", [*_MOMENTS, _PRODUCT] if KERAS_3 else [_PRODUCT, *_MOMENTS], _formula, _scalars
+)
 
 
 @register
@@ -42,6 +73,9 @@ class SparseNadam(SparseOptimizer):
     array([0.8937, 1.    ], dtype=float32)
     """
 
+    beta_1, beta_2, epsilon = settings.beta(), settings.beta(), settings.epsilon()
+    exact = Setting(flag)
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -52,42 +86,9 @@ class SparseNadam(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.beta_1 = beta("beta_1", beta_1)
-        self.beta_2 = beta("beta_2", beta_2)
-        self.epsilon = number("epsilon", epsilon, at_least=0)
-        self.exact = flag("exact", exact)
+        super().__init__(
+            learning_rate, options, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, exact=exact
+        )
 
-    def _rule_slots(self) -> list[Slot]:
-        moments = [Slot("momentum", "m"), Slot("velocity", "v", paired=True)]
-        # Only kept so that files have the stock layout: `_product` is more precise.
-        product = Slot("u_product", "momentum_cache", "optimizer", fill=1, dtype=tf.float32)
-        return [*moments, product] if KERAS_3 else [product, *moments]
-
-    def _product(self, t: tf.Tensor) -> tf.Tensor:
-        early = np.cumprod(1 - 0.96 ** np.arange(1, _SETTLED + 1) / 2)
-        return self.beta_1**t * tf.gather(early, tf.cast(tf.minimum(t, _SETTLED), tf.int32) - 1)
-
-    def _after_step(self, t: tf.Tensor) -> None:
-        assign(self._state("u_product"), tf.cast(self._product(t), tf.float32))
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        now, following = (self.beta_1 * (1 - 0.96**step / 2) for step in (t, t + 1))
-        product = self._product(t)
-        return {
-            "of_m": lr * following / (1 - product * following),
-            "of_g": lr * (1 - now) / (1 - product),
-            "debias": 1 / (1 - self.beta_2**t),
-            "beta_1": self.beta_1,
-            "beta_2": self.beta_2,
-            "epsilon": nonzero(self.epsilon),
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        m, v = slots
-        m += (g - m) * (1 - h.beta_1)
-        v += (g * g - v) * (1 - h.beta_2)
-        return w - (h.of_m * m + h.of_g * g) / (tf.sqrt(v * h.debias) + h.epsilon), [m, v]
-
-    def _kernel(self) -> str | None:
-        return "nadam"
+    def _rule(self) -> Rule:
+        return _NADAM

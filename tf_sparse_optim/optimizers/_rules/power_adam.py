@@ -5,12 +5,33 @@ from typing import Any
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from tf_sparse_optim._host.arguments import number
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._core.options import Options, beta, nonzero, share
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import Given, Rule, Scalars, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._settings import Hyperparameter
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _scalars(given: Given) -> Scalars:
+    first, second = (1 - beta**given.t for beta in (given.beta_1, given.beta_2))
+    return {"alpha": given.lr * second**given.power / first}
+
+
+def _formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    m, v = slots
+    m += (g - m) * step.one_minus("beta_1")
+    v += (g * g - v) * step.one_minus("beta_2")
+    w -= m * step.alpha / (v**step.power + step.epsilon)
+    return w - (step.sparse_regularization if step.is_sparse else step.dense_regularization) * w, [
+        m,
+        v,
+    ]
+
+
+_MOMENTS = [Slot("momentum", "m"), Slot("velocity", "v", paired=True, is_square=True)]
+_POWER_ADAM = Rule("power_adam", _MOMENTS, _formula, _scalars)
 
 
 @register
@@ -40,6 +61,10 @@ class PowerAdam(SparseOptimizer):
     array([0.45, 1.  ], dtype=float32)
     """
 
+    beta_1, beta_2, epsilon = settings.beta(), settings.beta(), settings.epsilon()
+    power = Hyperparameter(at_least=0)
+    sparse_regularization, dense_regularization = settings.share(), settings.share()
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -51,34 +76,16 @@ class PowerAdam(SparseOptimizer):
         dense_regularization: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.beta_1 = beta("beta_1", beta_1)
-        self.beta_2 = beta("beta_2", beta_2)
-        self.epsilon = number("epsilon", epsilon, at_least=0)
-        self.power = number("power", power, at_least=0)
-        self.sparse_regularization = share("sparse_regularization", sparse_regularization)
-        self.dense_regularization = share("dense_regularization", dense_regularization)
+        super().__init__(
+            learning_rate,
+            options,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            power=power,
+            sparse_regularization=sparse_regularization,
+            dense_regularization=dense_regularization,
+        )
 
-    def _rule_slots(self) -> list[Slot]:
-        return [Slot("momentum", "m"), Slot("velocity", "v", paired=True)]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {
-            "alpha": lr * (1 - self.beta_2**t) ** self.power / (1 - self.beta_1**t),
-            "beta_1": self.beta_1,
-            "beta_2": self.beta_2,
-            "epsilon": nonzero(self.epsilon),
-            "power": self.power,
-            "sparse_shrink": self.sparse_regularization,
-            "dense_shrink": self.dense_regularization,
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        m, v = slots
-        m += (g - m) * (1 - h.beta_1)
-        v += (g * g - v) * (1 - h.beta_2)
-        w -= m * h.alpha / (v**h.power + h.epsilon)
-        return w - (h.sparse_shrink if h.sparse else h.dense_shrink) * w, [m, v]
-
-    def _kernel(self) -> str | None:
-        return "power_adam"
+    def _rule(self) -> Rule:
+        return _POWER_ADAM

@@ -5,17 +5,28 @@ from typing import Any
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from tf_sparse_optim._host.arguments import number
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, touches
-from tf_sparse_optim.optimizers._core.options import Options, nonzero, share
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import TOUCHES, Rule, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._step.options import Options
 
 
-def _average(mean: tf.Tensor, x: tf.Tensor, beta: float, n: tf.Tensor) -> tf.Tensor:
-    decay = (n - 1) / n if beta == 1 else beta * (1 - beta ** (n - 1)) / (1 - beta**n)
+def _average(mean: tf.Tensor, x: tf.Tensor, beta: settings.Number, n: tf.Tensor) -> tf.Tensor:
+    decay = tf.where(beta < 1, beta * (1 - beta ** (n - 1)) / (1 - beta**n), (n - 1) / n)
     return tf.cast(decay, x.dtype) * mean + tf.cast(1 - decay, x.dtype) * x
+
+
+def _formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    m = _average(slots[0], g, step.precise.beta_1, step.touches)
+    v = _average(slots[1], g * g, step.precise.beta_2, step.touches)
+    direction = step.one_minus("gamma") * m + step.gamma * g
+    return w - step.lr * direction / tf.sqrt(v + step.epsilon), [m, v]
+
+
+_SLOTS = [Slot("momentum", "m"), Slot("velocity", "v", paired=True, is_square=True), TOUCHES]
+_REWEIGHTED_ADAM = Rule("reweighted_adam", _SLOTS, _formula)
 
 
 @register
@@ -42,6 +53,9 @@ class ReweightedAdam(SparseOptimizer):
     array([0.9, 1. ], dtype=float32)
     """
 
+    beta_1, beta_2, gamma = settings.share(), settings.share(), settings.share()
+    epsilon = settings.epsilon()
+
     def __init__(
         self,
         learning_rate: Any = 0.002,
@@ -51,27 +65,9 @@ class ReweightedAdam(SparseOptimizer):
         epsilon: float = 1e-7,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.beta_1 = share("beta_1", beta_1)
-        self.beta_2 = share("beta_2", beta_2)
-        self.gamma = share("gamma", gamma)
-        self.epsilon = number("epsilon", epsilon, at_least=0)
+        super().__init__(
+            learning_rate, options, beta_1=beta_1, beta_2=beta_2, gamma=gamma, epsilon=epsilon
+        )
 
-    def _rule_slots(self) -> list[Slot]:
-        return [Slot("momentum", "m"), Slot("velocity", "v", paired=True), *touches()]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {
-            "lr": lr,
-            "beta_1": self.beta_1,
-            "beta_2": self.beta_2,
-            "gamma": self.gamma,
-            "epsilon": nonzero(self.epsilon),
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        m, v = _average(slots[0], g, h.beta_1, h.n), _average(slots[1], g * g, h.beta_2, h.n)
-        return w - h.lr * ((1 - h.gamma) * m + h.gamma * g) / tf.sqrt(v + h.epsilon), [m, v]
-
-    def _kernel(self) -> str | None:
-        return "reweighted_adam"
+    def _rule(self) -> Rule:
+        return _REWEIGHTED_ADAM

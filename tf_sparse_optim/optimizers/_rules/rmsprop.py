@@ -5,13 +5,37 @@ from typing import Any
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from tf_sparse_optim._host.arguments import flag, number
+from tf_sparse_optim._host.arguments import flag
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.coasting import Coasting
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, kernel_name
-from tf_sparse_optim.optimizers._core.options import Options, nonzero, share
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim._table.coasting import Coasting
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import Given, Rule, Step, Tensors, Updated, kernel_name
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _rmsprop(has_momentum: bool, centered: bool) -> Rule:
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        slots = list(slots)
+        variance = slots[0] = step.rho * slots[0] + step.one_minus("rho") * (g * g)
+        if centered:
+            mean = slots[-1] = step.rho * slots[-1] + step.one_minus("rho") * g
+            variance = tf.maximum(variance - mean * mean, 0)
+        move = step.lr * g / tf.sqrt(variance + step.epsilon)
+        if has_momentum:
+            move = slots[1] = step.momentum * slots[1] + move
+        return w - move, slots
+
+    def coasting(given: Given) -> Coasting:
+        rates = [given.rho] + [given.momentum] * has_momentum + [given.rho] * centered
+        return Coasting(tuple(rates), mover=1 if has_momentum else -1)
+
+    slots = [Slot("velocity", "rms", is_square=True)] + [Slot("momentum")] * has_momentum
+    slots += [Slot("average_gradient", "mg")] * centered
+    name = kernel_name("rmsprop", momentum=has_momentum, centered=centered)
+    return Rule(name, slots, formula, lambda _: {"drive": -1.0}, coasting)
 
 
 @register
@@ -39,6 +63,9 @@ class SparseRMSprop(SparseOptimizer):
     array([0.8, 1. ], dtype=float32)
     """
 
+    rho, momentum, epsilon = settings.share(), settings.share(), settings.epsilon(above=0)
+    centered, exact = Setting(flag), Setting(flag)
+
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -50,44 +77,15 @@ class SparseRMSprop(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.rho = share("rho", rho)
-        self.momentum = share("momentum", momentum)
-        self.epsilon = number("epsilon", epsilon, above=0)
-        self.centered = flag("centered", centered)
-        self.exact = flag("exact", exact)
-
-    def _rule_slots(self) -> list[Slot]:
-        return [
-            Slot("velocity", "rms"),
-            *([Slot("momentum")] if self.momentum else []),
-            *([Slot("average_gradient", "mg")] if self.centered else []),
-        ]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {
-            "lr": lr,
-            "rho": self.rho,
-            "momentum": self.momentum,
-            "epsilon": nonzero(self.epsilon),
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        slots = list(slots)
-        variance = slots[0] = h.rho * slots[0] + (1 - h.rho) * (g * g)
-        if self.centered:
-            mean = slots[-1] = h.rho * slots[-1] + (1 - h.rho) * g
-            variance = tf.maximum(variance - mean * mean, 0)
-        step = h.lr * g / tf.sqrt(variance + h.epsilon)
-        if self.momentum:
-            step = slots[1] = h.momentum * slots[1] + step
-        return w - step, slots
-
-    def _kernel(self) -> str | None:
-        return kernel_name("rmsprop", momentum=self.momentum, centered=self.centered)
-
-    def _coasting(self) -> Coasting | str:
-        rates = tuple(
-            self.momentum if s.name == "momentum" else self.rho for s in self._rule_slots()
+        super().__init__(
+            learning_rate,
+            options,
+            rho=rho,
+            momentum=momentum,
+            epsilon=epsilon,
+            centered=centered,
+            exact=exact,
         )
-        return Coasting(rates, mover=1 if self.momentum else -1, drive=lambda scalars: -1.0)
+
+    def _rule(self) -> Rule:
+        return _rmsprop(self._is_nonzero("momentum"), self.centered)

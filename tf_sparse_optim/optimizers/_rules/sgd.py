@@ -8,10 +8,31 @@ from typing_extensions import Unpack
 from tf_sparse_optim._host.arguments import flag
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.coasting import Coasting
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, kernel_name
-from tf_sparse_optim.optimizers._core.options import Options, share
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim._table.coasting import Coasting
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import Rule, Step, Tensors, Updated, kernel_name
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+
+def _sgd(has_momentum: bool, nesterov: bool) -> Rule:
+    if not has_momentum:
+        return Rule(
+            "sgd", [], lambda w, g, _, step: (w - step.lr * g, []), coasting=lambda _: Coasting(())
+        )
+
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        m = step.momentum * slots[0] - step.lr * g
+        return w + (step.momentum * m - step.lr * g if nesterov else m), [m]
+
+    return Rule(
+        kernel_name("sgd_momentum", nesterov=nesterov),
+        [Slot("momentum")],
+        formula,
+        lambda given: {"drive": given.momentum if nesterov else 1.0},
+        lambda given: Coasting((given.momentum,), mover=0),
+    )
 
 
 @register
@@ -35,6 +56,9 @@ class SparseSGD(SparseOptimizer):
     array([0.9, 1. ], dtype=float32)
     """
 
+    momentum = settings.share()
+    nesterov, exact = Setting(flag), Setting(flag)
+
     def __init__(
         self,
         learning_rate: Any = 0.01,
@@ -44,28 +68,7 @@ class SparseSGD(SparseOptimizer):
         exact: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(learning_rate, **options)
-        self.momentum = share("momentum", momentum)
-        self.nesterov = flag("nesterov", nesterov)
-        self.exact = flag("exact", exact)
+        super().__init__(learning_rate, options, momentum=momentum, nesterov=nesterov, exact=exact)
 
-    def _rule_slots(self) -> list[Slot]:
-        return [Slot("momentum")] if self.momentum else []
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        return {"lr": lr, "momentum": self.momentum}
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        if not slots:
-            return w - h.lr * g, []
-        m = h.momentum * slots[0] - h.lr * g
-        return w + (h.momentum * m - h.lr * g if self.nesterov else m), [m]
-
-    def _kernel(self) -> str | None:
-        return kernel_name("sgd", momentum=self.momentum, nesterov=self.momentum and self.nesterov)
-
-    def _coasting(self) -> Coasting | str:
-        if not self.momentum:
-            return Coasting(())
-        drive = self.momentum if self.nesterov else 1.0
-        return Coasting((self.momentum,), mover=0, drive=lambda scalars: drive)
+    def _rule(self) -> Rule:
+        return _sgd(self._is_nonzero("momentum"), self.nesterov)

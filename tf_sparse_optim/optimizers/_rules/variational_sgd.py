@@ -1,18 +1,44 @@
 """Gradient descent as approximate Bayesian inference."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from tf_sparse_optim._host.arguments import flag, integer, number
-from tf_sparse_optim._host.distribute import is_shard
-from tf_sparse_optim._host.keras_api import path_of, register
+from tf_sparse_optim._host.arguments import flag, integer
+from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim.optimizers._core.optimizer import SparseOptimizer, touches
-from tf_sparse_optim.optimizers._core.options import Options, share
-from tf_sparse_optim.optimizers._core.paths import Scalars, Tensors, Updated
+from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
+from tf_sparse_optim.optimizers._rule import TOUCHES, Given, Rule, Scalars, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._settings import Hyperparameter, Setting
+from tf_sparse_optim.optimizers._step.options import Options
+
+_NO_SHARDS = (
+    "it cannot share one rate with the rest of its table. Pass `use_single_learning_rate=False`, "
+    "or leave the variable whole"
+)
+
+
+def _variational_sgd(examples: int, burnin: int, is_single: bool) -> Rule:
+    def scalars(given: Given) -> Scalars:
+        early_cap = tf.convert_to_tensor(given.burnin_max_learning_rate, tf.float64)
+        cap = tf.where(given.t <= burnin, early_cap, given.lr)
+        return {"cap": cap, "decay": given.preconditioner_decay_rate, "scale": 2 / examples}
+
+    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        (mean, variance), rest = slots, step.one_minus("decay")
+        delta = g - mean
+        mean += tf.where(tf.equal(step.touches, 1), delta, rest * delta)
+        variance = step.decay * (variance + rest * (delta * delta))
+        spread = tf.clip_by_value(variance, 1e-12, 1e12)
+        spread = step.touched_mean(spread) if is_single else spread
+        return w - tf.minimum(step.scale / spread, step.cap) * g, [mean, variance]
+
+    slots = [Slot("mean"), Slot("variance", paired=True, is_square=True), TOUCHES]
+    if is_single:
+        return Rule(None, slots, formula, scalars, whole_variable=_NO_SHARDS)
+    return Rule("variational_sgd", slots, formula, scalars)
 
 
 @register
@@ -46,6 +72,9 @@ class VariationalSGD(SparseOptimizer):
     """
 
     _RATE_ARGUMENT = "max_learning_rate"
+    batch_size, total_num_examples = Setting(integer, at_least=1), Setting(integer, at_least=1)
+    burnin, burnin_max_learning_rate = Setting(integer, at_least=0), Hyperparameter(at_least=0)
+    preconditioner_decay_rate, use_single_learning_rate = settings.share(), Setting(flag)
 
     def __init__(
         self,
@@ -58,46 +87,16 @@ class VariationalSGD(SparseOptimizer):
         use_single_learning_rate: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(max_learning_rate, **options)
-        self.batch_size = integer("batch_size", batch_size, at_least=1)
-        self.total_num_examples = integer("total_num_examples", total_num_examples, at_least=1)
-        self.preconditioner_decay_rate = share(
-            "preconditioner_decay_rate", preconditioner_decay_rate
+        super().__init__(
+            max_learning_rate,
+            options,
+            batch_size=batch_size,
+            total_num_examples=total_num_examples,
+            preconditioner_decay_rate=preconditioner_decay_rate,
+            burnin=burnin,
+            burnin_max_learning_rate=burnin_max_learning_rate,
+            use_single_learning_rate=use_single_learning_rate,
         )
-        self.burnin = integer("burnin", burnin, at_least=0)
-        self.burnin_max_learning_rate = number(
-            "burnin_max_learning_rate", burnin_max_learning_rate, at_least=0
-        )
-        self.use_single_learning_rate = flag("use_single_learning_rate", use_single_learning_rate)
 
-    def _adopt(self, variables: Sequence[Any]) -> None:
-        if self.use_single_learning_rate and (shards := list(filter(is_shard, variables))):
-            raise ValueError(
-                f"'{path_of(shards[0])}' is a shard, so it cannot share one rate with the rest of "
-                "its table. Pass `use_single_learning_rate=False`, or leave the variable whole."
-            )
-        super()._adopt(variables)
-
-    def _rule_slots(self) -> list[Slot]:
-        return [Slot("mean"), Slot("variance", paired=True), *touches()]
-
-    def _scalars(self, lr: tf.Tensor, t: tf.Tensor) -> Scalars:
-        early_cap = tf.constant(self.burnin_max_learning_rate, tf.float64)
-        return {
-            "cap": tf.where(t <= self.burnin, early_cap, lr),
-            "decay": self.preconditioner_decay_rate,
-            "scale": 2 / self.total_num_examples,
-        }
-
-    def _rule(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, h: Any) -> Updated:
-        mean, variance = slots
-        delta = g - mean
-        mean += tf.where(tf.equal(h.n, 1), delta, (1 - h.decay) * delta)
-        variance = h.decay * (variance + (1 - h.decay) * (delta * delta))
-        spread = tf.clip_by_value(variance, 1e-12, 1e12)
-        if self.use_single_learning_rate:
-            spread = h.touched_mean(spread)
-        return w - tf.minimum(h.scale / spread, h.cap) * g, [mean, variance]
-
-    def _kernel(self) -> str | None:
-        return None if self.use_single_learning_rate else "variational_sgd"
+    def _rule(self) -> Rule:
+        return _variational_sgd(self.total_num_examples, self.burnin, self.use_single_learning_rate)

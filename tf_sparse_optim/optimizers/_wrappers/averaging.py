@@ -5,56 +5,55 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.arguments import flag, integer
-from tf_sparse_optim._host.keras_api import raw, register
-from tf_sparse_optim._host.sessions import one_op_in_sessions
-from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim._host.tracing import before_each_call
-from tf_sparse_optim.ops._rows import assign, read
-from tf_sparse_optim.optimizers._core import average
-from tf_sparse_optim.optimizers._core.gradient import Gradient
-from tf_sparse_optim.optimizers._core.options import optional, share
+from tf_sparse_optim._host.arguments import flag, integer, optional
+from tf_sparse_optim._host.keras_api import Optimizer, Variable, raw, register
+from tf_sparse_optim._host.sessions import in_session, one_op_in_sessions
+from tf_sparse_optim._table.average import RunningAverage
+from tf_sparse_optim.optimizers._settings import Setting, share
+from tf_sparse_optim.optimizers._step.gradient import Gradient
+from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
 from tf_sparse_optim.optimizers._wrappers.wrapper import Wrapper
 
 
 class Averaging(Wrapper):
     """After each step, `average = d * average + (1 - d) * w`. A subclass chooses `d`."""
 
+    _follower: RunningAverage
+
+    def __init__(self, optimizer: Optimizer, name: str | None, **arguments: Any) -> None:
+        super().__init__(optimizer, name, **arguments)
+        self._follower = RunningAverage(self._state)
+
     def _decay(self, step: tf.Tensor) -> tf.Tensor:
         """`d` for this step, counted from 0. Both are float64."""
         raise NotImplementedError
 
-    def _layout(self) -> list[Slot]:
-        return [average.AVERAGE, *average.BOOKKEEPING]
+    def _route(self, gradient: Gradient) -> Route:
+        route = super()._route(gradient)
+        route.sweeps += [RunningAverage.SESSION_SWEEP] * (gradient.is_sparse and in_session())
+        return route
 
-    def _step(self, gradients: list[Gradient]) -> None:
-        before_each_call(self._finalize_after_fit)
-        for gradient in gradients:
-            average.visit(self._state, gradient.weights, self._inner_rows(gradient))
+    def _step(self, plan: StepPlan, gradients: list[Gradient]) -> None:
         decay = self._decay(tf.cast(self._steps_taken(), tf.float64))
-        average.advance(self._state, tf.where(self._inner_step(gradients), decay, 1))
-
-    def _averages(self, variables: Sequence[Any] | None = None) -> list[tuple[Any, Any]]:
-        return list(average.up_to_date(self._each_copy(variables)))
+        decay = tf.where(self._inner_step(plan, gradients), decay, 1)
+        plan.at_the_end.append(lambda: self._follower.advance(decay))
 
     @one_op_in_sessions
-    def catch_up(self) -> None:
-        super().catch_up()
-        self._averages()
-
-    @one_op_in_sessions
-    def assign_average_vars(self, var_list: Sequence[Any]) -> None:
+    def assign_average_vars(self, var_list: Sequence[Variable]) -> None:
         """Replaces variables by their averages. Those that this optimizer does not train stay."""
-        for weights, mean in self._averages(var_list):
-            assign(weights, tf.cast(read(mean), weights.dtype))
+        for variable in self._known(var_list):
+            self._follower.replace(variable)
 
     @one_op_in_sessions
     def swap_weights(self) -> None:
         """Exchanges the weights and their averages, as for an evaluation. Call again to go on."""
-        for weights, mean in self._averages():
-            trained, averaged = read(weights), read(mean)
-            assign(weights, tf.cast(averaged, weights.dtype))
-            assign(mean, tf.cast(trained, mean.dtype))
+        for variable in self._known():
+            self._follower.replace(variable, swap=True)
+
+
+def _count(name: str, value: Any) -> Any:
+    is_variable = isinstance(raw(value), tf.Variable)
+    return value if is_variable else optional(integer, name, value, at_least=0)
 
 
 @register
@@ -82,30 +81,36 @@ class MovingAverage(Averaging):
     0.75
     """
 
+    average_decay, dynamic_decay = share(), Setting(flag)
+    start_step, _num_updates = Setting(integer, at_least=0), Setting(_count)
+
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         average_decay: float = 0.99,
         num_updates: Any = None,
         start_step: int = 0,
         dynamic_decay: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(optimizer, name)
-        self.average_decay = share("average_decay", average_decay)
-        if not isinstance(raw(num_updates), tf.Variable):
-            num_updates = optional(integer, "num_updates", num_updates, at_least=0)
-        self._num_updates = lambda: raw(num_updates)  # Hidden, or Keras would adopt the variable.
-        self.start_step = integer("start_step", start_step, at_least=0)
-        self.dynamic_decay = flag("dynamic_decay", dynamic_decay)
+        super().__init__(optimizer, name, average_decay=average_decay, start_step=start_step)
+        self.dynamic_decay, self._num_updates = dynamic_decay, _count("num_updates", num_updates)
 
     @property
     def num_updates(self) -> int | None:
-        return None if self._num_updates() is None else int(self._num_updates())
+        return None if self._num_updates is None else int(raw(self._num_updates))
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = {**super()._arguments(), "num_updates": self.num_updates}
+        del arguments["_num_updates"]
+        return arguments
 
     def _decay(self, step: tf.Tensor) -> tf.Tensor:
-        decay = tf.constant(self.average_decay, tf.float64)
-        for count in (self._num_updates(), step - self.start_step if self.dynamic_decay else None):
+        decay = tf.convert_to_tensor(self._settings.number("average_decay"), tf.float64)
+        for count in (
+            raw(self._num_updates),
+            step - self.start_step if self.dynamic_decay else None,
+        ):
             if count is not None:
                 count = tf.cast(count, tf.float64)
                 decay = tf.minimum(decay, (1 + count) / (10 + count))
@@ -134,16 +139,18 @@ class SWA(Averaging):
     2.0
     """
 
+    start_averaging, average_period = Setting(integer, at_least=0), Setting(integer, at_least=1)
+
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         start_averaging: int = 0,
         average_period: int = 10,
         name: str | None = None,
     ) -> None:
-        super().__init__(optimizer, name)
-        self.start_averaging = integer("start_averaging", start_averaging, at_least=0)
-        self.average_period = integer("average_period", average_period, at_least=1)
+        super().__init__(
+            optimizer, name, start_averaging=start_averaging, average_period=average_period
+        )
 
     def _decay(self, step: tf.Tensor) -> tf.Tensor:
         since = tf.maximum(step - self.start_averaging, 0)

@@ -1,19 +1,34 @@
 """Lookahead."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import integer
-from tf_sparse_optim._host.keras_api import register
+from tf_sparse_optim._host.distribute.variables import local
+from tf_sparse_optim._host.keras_api import Optimizer, Variable, register
 from tf_sparse_optim._host.state import Slot
-from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim._table.periodic import Pending, Periodic, ends_period
+from tf_sparse_optim._table.table import Table
 from tf_sparse_optim.ops._rounding import SYNCHRONIZATION, stream_of
 from tf_sparse_optim.ops._rows import Rows
-from tf_sparse_optim.optimizers._core.gradient import Gradient
-from tf_sparse_optim.optimizers._core.options import share
-from tf_sparse_optim.optimizers._core.pending import XLA_SWEEP, PendingRows
+from tf_sparse_optim.optimizers._settings import Setting, share
+from tf_sparse_optim.optimizers._step.gradient import Gradient
+from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
 from tf_sparse_optim.optimizers._wrappers.wrapper import Wrapper
+
+
+class _SlowWeights(Periodic):
+    """A row that is not ahead is its own slow weights, so they are copied as it leaves."""
+
+    def slots(self) -> list[Slot]:
+        return [Slot("slow"), *super().slots()]
+
+    def catch_up(self, variable: Variable, rows: Rows) -> None:
+        level = rows.only(~rows.read(self.flags(variable)))
+        level.write(self._state("slow", variable), rows.read(local(variable)))
+
+    def before_write(self, variable: Variable, rows: Rows) -> None:
+        self.catch_up(variable, rows)
+        self.add(variable, rows)
 
 
 @register
@@ -37,49 +52,39 @@ class Lookahead(Wrapper):
     1.0
     """
 
+    sync_period, slow_step_size = Setting(integer, at_least=1), share()
+    _follower: _SlowWeights
+
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         sync_period: int = 6,
         slow_step_size: float = 0.5,
         name: str | None = None,
     ) -> None:
-        super().__init__(optimizer, name)
-        self.sync_period = integer("sync_period", sync_period, at_least=1)
-        self.slow_step_size = share("slow_step_size", slow_step_size)
+        super().__init__(optimizer, name, sync_period=sync_period, slow_step_size=slow_step_size)
+        self._follower = _SlowWeights(self._state, "ahead")
 
-    def _layout(self) -> list[Slot]:
-        return [Slot("slow"), *PendingRows.layout("ahead")]
+    def _route(self, gradient: Gradient) -> Route:
+        route = super()._route(gradient)
+        route.sweeps += Periodic.sweeps(gradient.is_sparse and not route.moves_all)
+        return route
 
-    def _ahead(self, gradient: Gradient) -> PendingRows:
-        return PendingRows(self._state, "ahead", gradient.variable)
+    def _moving_rows(self, plan: StepPlan, variable: Variable) -> Rows | None:
+        syncs = ends_period(self._steps_taken(), self.sync_period)
+        return self._follower.foresee(variable, self._inner_rows(plan, variable), syncs)
 
-    def _next_step_syncs(self) -> tf.Tensor:
-        return tf.equal((self._steps_taken() + 1) % self.sync_period, 0)
-
-    def _moving_rows(self, gradient: Gradient) -> Rows:
-        return self._ahead(gradient).joined(self._inner_rows(gradient), self._next_step_syncs())
-
-    def _step(self, gradients: list[Gradient]) -> None:
-        moving = [self._inner_rows(gradient) for gradient in gradients]
-        for gradient, rows in zip(gradients, moving):
-            if not rows.is_all and in_xla():
-                self._warn_once(gradient.variable, XLA_SWEEP)
-            # A row that is not ahead is its own slow weights, so they are copied as it leaves.
-            ahead = self._ahead(gradient)
-            leaving = rows.only(~rows.read(ahead.flags))
-            leaving.write(self._state("slow", gradient.variable), rows.read(gradient.weights))
-            ahead.add(rows)
-
-        def synchronize() -> None:
+    def _step(self, plan: StepPlan, gradients: list[Gradient]) -> None:
+        def synchronize(pending: Pending) -> None:
             stream = stream_of(self._steps_taken(), SYNCHRONIZATION)
-            for gradient, last in zip(gradients, moving):
-                rows = self._ahead(gradient).take(last)
-                held = self._state("slow", gradient.variable)
+            size = tf.convert_to_tensor(self._settings.number("slow_step_size"), tf.float64)
+            for variable, rows in pending:
+                held = self._state("slow", variable)
                 slow = rows.read(held)
-                slow += self.slow_step_size * (rows.read(gradient.weights, slow.dtype) - slow)
+                slow += tf.cast(size, slow.dtype) * (rows.read(local(variable), slow.dtype) - slow)
                 rows.write(held, slow)
-                rows.write(gradient.weights, slow, stream)
+                Table.of(variable).write(rows, slow, stream, writer=self._follower)
 
-        syncs = self._next_step_syncs()
-        tf.cond(syncs & self._inner_step(gradients), synchronize, lambda: None)
+        syncs = ends_period(self._steps_taken(), self.sync_period)
+        has_stepped = self._inner_step(plan, gradients)
+        self._follower.visit(syncs & has_stepped, plan.dense_keys, synchronize)

@@ -6,14 +6,27 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.arguments import integer, number
-from tf_sparse_optim._host.distribute import is_shard
-from tf_sparse_optim._host.keras_api import path_of, register
-from tf_sparse_optim._host.state import Slot, working_dtype
+from tf_sparse_optim._host.arguments import integer, number, patterns
+from tf_sparse_optim._host.distribute.variables import is_shard, local
+from tf_sparse_optim._host.keras_api import Optimizer, Variable, path_of, register
+from tf_sparse_optim._host.state import working_dtype
+from tf_sparse_optim._table.table import Table
 from tf_sparse_optim.ops._rows import Rows
-from tf_sparse_optim.optimizers._core.clipping import spans_rows
-from tf_sparse_optim.optimizers._core.gradient import Gradient
+from tf_sparse_optim.optimizers._settings import Setting
+from tf_sparse_optim.optimizers._step.constrain import spans_rows
+from tf_sparse_optim.optimizers._step.gradient import Gradient
+from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
 from tf_sparse_optim.optimizers._wrappers.wrapper import Wrapper
+
+
+def _checked_axes(name: str, axes: Mapping[str, Any]) -> dict[str, list[int]]:
+    if not isinstance(axes, Mapping) or not axes or not all(isinstance(p, str) for p in axes):
+        raise TypeError(
+            f"`{name}` must map patterns of variable paths to axes, such as "
+            f"{{'embeddings': [1]}}, got {axes!r}."
+        )
+    patterns(name, axes)
+    return {p: [integer(name, axis) for axis in tf.nest.flatten(axes[p])] for p in axes}
 
 
 @register
@@ -36,28 +49,18 @@ class VariableClipping(Wrapper):
     [[1.5, 2.0], [3.0, 4.0]]
     """
 
+    max_norm, axes = Setting(number, above=0), Setting(_checked_axes)
+
     def __init__(
-        self, optimizer: Any, max_norm: float, axes: Mapping[str, Any], name: str | None = None
+        self,
+        optimizer: Optimizer,
+        max_norm: float,
+        axes: Mapping[str, Any],
+        name: str | None = None,
     ) -> None:
-        super().__init__(optimizer, name)
-        self.max_norm = number("max_norm", max_norm, above=0)
-        if not isinstance(axes, Mapping) or not axes or not all(isinstance(p, str) for p in axes):
-            raise TypeError(
-                "`axes` must map patterns of variable paths to axes, such as "
-                f"{{'embeddings': [1]}}, got {axes!r}."
-            )
-        chosen = {p: [integer("axes", a) for a in tf.nest.flatten(axes[p])] for p in axes}
-        for pattern in chosen:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"`axes` has a bad pattern, {pattern!r}: {error}.") from None
-        self.__dict__["axes"] = chosen  # Around Keras's tracking, which would wrap it.
+        super().__init__(optimizer, name, max_norm=max_norm, axes=axes)
 
-    def _layout(self) -> list[Slot]:
-        return []
-
-    def _axes_of(self, variable: Any) -> list[list[int]]:
+    def _axes_of(self, variable: Variable) -> list[list[int]]:
         path, rank = path_of(variable), len(variable.shape)
         found = [axes for pattern, axes in self.axes.items() if re.search(pattern, path)]
         for axes in found:
@@ -67,24 +70,27 @@ class VariableClipping(Wrapper):
                 raise ValueError(f"'{path}' is a shard, so a norm cannot span axis 0. Use axis 1.")
         return found
 
-    def _moving_rows(self, gradient: Gradient) -> Rows:
-        variable = gradient.variable
-        if not any(spans_rows(axes, len(variable.shape)) for axes in self._axes_of(variable)):
-            return self._inner_rows(gradient)
-        if gradient.is_sparse:
-            self._warn_once(variable, "a norm over axis 0 sweeps the table. Use the other axes.")
-        return Rows()
+    def _mixes_rows(self, variable: Variable) -> bool:
+        return any(spans_rows(axes, len(variable.shape)) for axes in self._axes_of(variable))
 
-    def _step(self, gradients: list[Gradient]) -> None:
-        paths = [path_of(variable) for variable in self._state.variables.values()]
-        for pattern in self.axes:
-            if not any(re.search(pattern, path) for path in paths):
-                raise ValueError(f"The pattern {pattern!r} in `axes` matches none of {paths}.")
-        chosen = [(g, self._moving_rows(g)) for g in gradients if self._axes_of(g.variable)]
-        self._inner_step(gradients)
-        for gradient, rows in chosen:
-            w = rows.read(gradient.weights, working_dtype(gradient.variable))
-            for axes in self._axes_of(gradient.variable):
-                norm = tf.sqrt(tf.reduce_sum(w * w, axes, keepdims=True))
-                w *= self.max_norm / tf.maximum(norm, self.max_norm)
-            rows.write(gradient.weights, w)
+    def _route(self, gradient: Gradient) -> Route:
+        route = super()._route(gradient)
+        if self._mixes_rows(gradient.variable) and gradient.is_sparse:
+            route.sweep("a norm over axis 0 sweeps the table. Use the other axes.")
+        return route
+
+    def _moving_rows(self, plan: StepPlan, variable: Variable) -> Rows | None:
+        rows = self._inner_rows(plan, variable)
+        return Rows() if rows is not None and self._mixes_rows(variable) else rows
+
+    def _step(self, plan: StepPlan, gradients: list[Gradient]) -> None:
+        self._require_matches("axes", self.axes)
+        chosen = [(v, self._moving_rows(plan, v)) for v in self._known() if self._axes_of(v)]
+        self._inner_step(plan, gradients)
+        for variable, rows in chosen:
+            if rows is not None:
+                w = rows.read(local(variable), working_dtype(variable))
+                for axes in self._axes_of(variable):
+                    norm = tf.sqrt(tf.reduce_sum(w * w, axes, keepdims=True))
+                    w *= self.max_norm / tf.maximum(norm, self.max_norm)
+                Table.of(variable).write(rows, w)

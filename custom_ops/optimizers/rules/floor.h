@@ -1,0 +1,17 @@
+#pragma once
+
+#include "custom_ops/optimizers/row.h"
+
+namespace tso::rules {
+
+// The benchmarks' floor: Adam's memory traffic without its arithmetic.
+struct Floor {
+  TSO_PARAMETERS(lr);
+
+  template <class T>
+  static void Apply(const Row<T>& row, const Parameters&) {
+    row.template Each<2>([](T& w, T g, T& m, T& v) { w += g, m += g, v += g; });
+  }
+};
+
+}  // namespace tso::rules

@@ -1,0 +1,1 @@
+"""Variables under `tf.distribute`."""

@@ -1,0 +1,1 @@
+"""The adapters to Keras 3 and to `OptimizerV2`, and work with stock optimizers and layers."""

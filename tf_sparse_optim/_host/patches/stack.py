@@ -1,0 +1,38 @@
+"""Who is calling, where Keras and TensorFlow leave no sign of it but their frames."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+SAVED_MODEL = "tensorflow.python.saved_model.save"
+DATASET = "tensorflow.python.data.ops.structured_function"
+LOADING = (
+    "tensorflow.python.checkpoint.",
+    "keras.src.saving.",
+    "keras.src.legacy.saving.",
+    "tf_keras.src.saving.",
+)
+EXPORT = ("keras.src.export.", "tf_keras.src.export.")
+
+
+def _frames(in_any_thread: bool = False) -> Iterator[FrameType]:
+    # Private, though documented: Python's only view of the stack, and of other threads.
+    tops = sys._current_frames().values() if in_any_thread else [sys._getframe()]
+    return (frame for top in tops for frame, _ in traceback.walk_stack(top))
+
+
+def called_from(modules: str | tuple[str, ...], functions: str = "") -> bool:
+    """Whether a caller's module, and its function, have names that begin so."""
+    return any(
+        frame.f_globals.get("__name__", "").startswith(modules)
+        and frame.f_code.co_name.startswith(functions)
+        for frame in _frames()
+    )
+
+
+def running(cls: Any, method: str, in_any_thread: bool = False) -> FrameType | None:
+    """The frame of the innermost call of this method on an instance of this class."""
+    calls = (frame for frame in _frames(in_any_thread) if frame.f_code.co_name == method)
+    return next((frame for frame in calls if isinstance(frame.f_locals.get("self"), cls)), None)

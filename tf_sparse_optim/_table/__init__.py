@@ -1,0 +1,1 @@
+"""`Table`, which owns a variable's rows, and what subscribes to it."""

@@ -1,0 +1,246 @@
+"""What optimizers and wrappers have in common."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_optim._host.distribute.sharding import is_sharded, parts
+from tf_sparse_optim._host.distribute.supported import check_step
+from tf_sparse_optim._host.distribute.variables import (
+    Pairs,
+    key_of,
+    local,
+    on_each_replica,
+    on_server,
+)
+from tf_sparse_optim._host.keras.adapter import HostOptimizer
+from tf_sparse_optim._host.keras_api import Variable, path_of, raw, require_working_keras
+from tf_sparse_optim._host.patches.calls import before_each_call, uninterrupted
+from tf_sparse_optim._host.patches.fit import finalize_after_fit
+from tf_sparse_optim._host.sessions import in_session, one_op_in_sessions
+from tf_sparse_optim._host.state import Slot
+from tf_sparse_optim._table.average import RunningAverage
+from tf_sparse_optim._table.follower import Follower
+from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.ops._checks import check_ids, integers
+from tf_sparse_optim.ops._rows import Rows, end_sparse_access, read
+from tf_sparse_optim.optimizers._settings import Settings
+from tf_sparse_optim.optimizers._step.gradient import Gradient, collect
+from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
+
+
+class Base(HostOptimizer):
+    """Plans and checks a step, and hands it to `_step`."""
+
+    _settings: Settings
+    _has_stepped = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Base":
+        require_working_keras(self := super().__new__(cls))
+        self.__dict__["_settings"] = Settings(cls)  # Keras's constructors set some of them.
+        return self
+
+    # What a subclass defines.
+
+    def _layout(self) -> list[Slot]:
+        raise NotImplementedError
+
+    def _followers(self) -> list[Follower]:
+        raise NotImplementedError
+
+    def _route(self, gradient: Gradient) -> Route:
+        raise NotImplementedError
+
+    def _moving_rows(self, plan: StepPlan, variable: Variable) -> Rows | None:
+        """The rows that the coming step may change, or None. It may have no gradient for them."""
+        raise NotImplementedError
+
+    def _step(self, plan: StepPlan, gradients: list[Gradient]) -> None:
+        """Takes and counts one step."""
+        raise NotImplementedError
+
+    def _preconditions(self) -> list[tf.Operation]:
+        return []
+
+    def _validate(self) -> None:
+        """Raises if the settings do not go together."""
+
+    def _resume_from_stock(self) -> None:
+        pass
+
+    # Settings.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        settings = self._settings
+        if name not in settings.declared:
+            super().__setattr__(name, value)
+        elif settings.is_live(name) and not tf.executing_eagerly():
+            if getattr(self, "exact", False):
+                raise RuntimeError(
+                    f"In exact mode, set `{name}` between calls, not within a trace."
+                )
+            settings.assign_in_graph(name, value)
+        elif "_state" not in vars(self) or not self._state.variables:
+            settings.given[name] = settings.declared[name].checked(value)
+        else:
+            self._change(name, settings.declared[name].checked(value))
+
+    def _change(self, name: str, value: Any) -> None:
+        given, layout = self._settings.given, [(s.name, s.per, s.dtype) for s in self._layout()]
+        old = given.get(name)
+        if value is old or (
+            isinstance(value, float | int | str) and type(old) is type(value) and value == old
+        ):
+            return
+        given[name] = value
+        try:
+            if layout != [(s.name, s.per, s.dtype) for s in self._layout()]:
+                raise ValueError(f"`{name}={value}` needs other slots. Create a new optimizer.")
+            self._validate()
+        except ValueError:
+            given[name] = old
+            raise
+        self._settings.changed(name, type(self).__name__)
+        self._adopt(list(self._state.variables.values()))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {name: self._settings.for_config(name) for name in self._settings.declared}
+
+    # A step.
+
+    def _adopt(self, variables: Sequence[Variable]) -> None:
+        for variable in variables:
+            if not (dtype := raw(variable).dtype).is_floating:
+                raise TypeError(
+                    f"'{path_of(variable)}' must be a float variable, got {dtype.name}."
+                )
+            Table.of(variable)
+        self._settings.make_live(self._counter)
+        self._subscribe(begins=False)
+
+    def _subscribe(self, begins: bool) -> None:
+        for follower in self._followers():
+            names = [slot.name for slot in follower.slots() if slot.per != "optimizer"]
+            for variable in self._state.variables.values():
+                slots = (self._state.find(name, variable) for name in names)
+                Table.of(variable).follow(follower, (s for s in slots if s is not None), begins)
+
+    def _apply_pairs(self, pairs: Pairs) -> None:
+        gradients = collect(pairs)
+        check_step([gradient.variable for gradient in gradients], self._counter)
+        plan = self._plan(gradients)
+        with (
+            tf.control_dependencies(plan.checks() + self._preconditions()),
+            plan.lock(),
+            uninterrupted(),
+        ):
+            self._take_step(plan, gradients)
+            for work in plan.at_the_end:
+                work()
+            for gradient in gradients:
+                if gradient.is_sparse and not on_server(gradient.variable):
+                    end_sparse_access(gradient.weights)
+
+    def _plan(self, gradients: list[Gradient]) -> StepPlan:
+        """Warns, once, of each sweep."""
+        plan = StepPlan(self._route, gradients)
+        for gradient in gradients:
+            for cause in plan.route(gradient).sweeps:
+                message = f"{type(self).__name__}, on '{gradient.name}': {cause}"
+                if message not in self._state.warned:
+                    self._state.warned.add(message)
+                    warnings.warn(message, stacklevel=2)
+        return plan
+
+    def _take_step(self, plan: StepPlan, gradients: list[Gradient]) -> None:
+        self.__dict__["_has_stepped"] = True
+        self._settings.is_traced |= not tf.executing_eagerly()
+        self._subscribe(begins=True)
+        for follower in self._followers():
+            before_each_call(follower.before_step)
+        self._step(plan, gradients)
+
+    def _steps_taken(self) -> tf.Tensor:
+        count = raw(self.iterations)
+        return tf.cast(read(local(count)) if isinstance(count, tf.Variable) else count, tf.int64)
+
+    def _finalize_after_fit(self) -> None:
+        before_each_call(functools.partial(finalize_after_fit, self), key=(id(self), "finalize"))
+
+    # Between steps.
+
+    def _known(self, variables: Sequence[Variable] | None = None) -> list[Variable]:
+        """Those of these variables, or of their shards, that it trains. None means all."""
+        known = self._state.variables
+        given = known.values() if variables is None else variables
+        return [known[key_of(p)] for table in given for p in parts(table) if key_of(p) in known]
+
+    def _show(self, variable: Variable, name: str) -> None:
+        """From now on, the slot of this name is up to date whenever it is read."""
+        for follower in self._followers() if not in_session() else ():
+            for part in (
+                self._known([variable]) if name in (s.name for s in follower.slots()) else ()
+            ):
+                follower.shown.add(key_of(part))
+                if tf.executing_eagerly() and not follower.is_listening(part):
+                    Table.of(part).refresh(follower, Rows())
+
+    def _running_average(self) -> RunningAverage | None:
+        return next((f for f in self._followers() if isinstance(f, RunningAverage)), None)
+
+    @one_op_in_sessions
+    def catch_up(self) -> None:
+        """Brings every row of exact-mode tables and of lazy averages up to date, in one sweep.
+
+        Any access through Keras or a variable's methods does so by itself. A custom loop calls
+        this before it reads or writes a table, or a slot, through raw ops on its handle.
+        """
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        for variable in self._known():
+            Table.of(variable).catch_up_everywhere(Rows())
+            for follower in self._followers():
+                Table.of(variable).refresh(follower, Rows())
+
+    @one_op_in_sessions
+    def reset_slots(self, variable: Variable = None, rows: Any = None) -> None:
+        """Returns state to its initial values, NaNs included. Weights and `iterations` stay.
+
+        Args:
+            variable: Whose state to reset. None means that of all variables.
+            rows: Ids of the rows of `variable` to reset. None means all rows.
+        """
+        if variable is not None and len(self._known([variable])) < len(parts(variable)):
+            raise ValueError(
+                f"This optimizer has no state for '{path_of(variable)}': it was not built for that "
+                "variable, or has not taken a step yet."
+            )
+        if rows is None:
+            chosen = [(v, Rows()) for v in self._known(None if variable is None else [variable])]
+        elif variable is None or not tuple(variable.shape):
+            raise ValueError("`rows` needs a `variable` that has rows.")
+        else:
+            ids, chosen = tf.reshape(integers("rows", rows), [-1]), []
+            with tf.control_dependencies([check_ids(ids, variable.shape[0], path_of(variable))]):
+                ids = tf.identity(ids)
+            for part in parts(variable):
+                size = int(part.shape[0])
+                chosen.append(
+                    (part, Rows(ids[(ids >= 0) & (ids < size)] if is_sharded(variable) else ids))
+                )
+                ids -= size
+        for part, some in chosen:
+            Table.of(part).catch_up_everywhere(some)
+            on_each_replica(part, functools.partial(self._reset, part, some))
+
+    def _reset(self, variable: Variable, rows: Rows) -> None:
+        """On this replica."""
+        for slot in self._layout():
+            if slot.per != "optimizer" and (held := self._state(slot.name, variable)) is not None:
+                (Rows() if slot.per == "variable" else rows).fill(
+                    held, slot.initial([], held.dtype)
+                )

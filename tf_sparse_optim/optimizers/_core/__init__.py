@@ -1,1 +1,0 @@
-"""What all optimizers share: gradients, the two paths, and the base options."""

@@ -1,0 +1,1 @@
+"""One step: its plan, and a stage for each option."""

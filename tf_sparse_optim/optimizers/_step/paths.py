@@ -1,0 +1,130 @@
+"""Applies a rule to variables, with TensorFlow's ops or with the native ones."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_optim._host.distribute.lock import locked
+from tf_sparse_optim._host.distribute.servers import near
+from tf_sparse_optim._table.ledger import Ledger
+from tf_sparse_optim.native._library import threads
+from tf_sparse_optim.ops._rounding import stream_of
+from tf_sparse_optim.ops._rows import across_row, finite_rows
+from tf_sparse_optim.optimizers._rule import Rule, Scalars, Step
+from tf_sparse_optim.optimizers._step.gradient import Gradient
+from tf_sparse_optim.optimizers._step.plan import Route
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """What is the same for all variables in one step."""
+
+    rule: Rule
+    scalars: Scalars
+    decay: tf.Tensor | None  # The share of a weight that weight decay takes.
+    skip_nonfinite: bool
+
+    def native_arguments(self) -> dict[str, Any]:
+        scalars = {**self.scalars, "decayed_share": 0.0 if self.decay is None else self.decay}
+        return {
+            "scalars": tf.stack([tf.convert_to_tensor(v, tf.float64) for v in scalars.values()]),
+            "scalar_names": list(scalars),
+            "rule": self.rule.kernel,
+            "skip_nonfinite": self.skip_nonfinite,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A gradient, and this replica's state for its variable."""
+
+    gradient: Gradient
+    route: Route
+    slots: list[tf.Variable]
+    touches: tf.Variable | None
+    decays: bool
+
+
+def update(step: Prepared, targets: list[Target]) -> list[tf.Tensor]:
+    """Takes the step. Returns counts of skipped rows, which are ready once it has been written."""
+    skipped = []
+    groups: dict[tuple[bool, str], list[Target]] = {}
+    for target in targets:
+        gradient, route = target.gradient, target.route
+        if route.kernels and not route.ledger:
+            groups.setdefault((gradient.is_sparse, gradient.weights.device), []).append(target)
+            continue
+        with near(gradient.variable):
+            if route.ledger:
+                skipped.append(_update_exactly(step, target, route.ledger))
+            else:
+                skipped.append(_update_with_tensorflow(step, target))
+    # One op takes all sparse gradients on a device, and one all dense ones. The dense wait for the
+    # sparse, which may yet find a bad id.
+    arguments = step.native_arguments() if groups else {}
+    sparse = [_update_natively(arguments, group) for key, group in groups.items() if key[0]]
+    with tf.control_dependencies(sparse):
+        dense = [_update_natively(arguments, group) for key, group in groups.items() if not key[0]]
+    return skipped + sparse + dense
+
+
+def _update_natively(arguments: dict[str, Any], targets: list[Target]) -> tf.Tensor:
+    gradients = [target.gradient for target in targets]
+    state = [v for t in targets for v in (t.gradient.weights, *t.slots, t.touches) if v is not None]
+    skipped = targets[0].route.kernels.tso_apply(
+        state=[variable.handle for variable in state],
+        gradients=[g.values for g in gradients],
+        ids=[g.rows.ids for g in gradients if g.is_sparse],
+        names=[g.name for g in gradients],
+        decays=[int(target.decays) for target in targets],
+        counted=targets[0].touches is not None,
+        threads=threads(),
+        **arguments,
+    )
+    skipped.set_shape([])
+    return skipped
+
+
+def _update_exactly(step: Prepared, target: Target, ledger: Ledger) -> tf.Tensor:
+    step, gradient = (
+        step if target.decays else dataclasses.replace(step, decay=None),
+        target.gradient,
+    )
+    drive = tf.convert_to_tensor(step.scalars.get("drive", 0.0), tf.float64)
+    if ops := target.route.kernels:
+        arguments = {**step.native_arguments(), "drive": drive, "gradient": gradient.values}
+        skipped = ledger.step_natively(ops, gradient.rows.ids, arguments)
+        skipped.set_shape([])
+        return skipped
+    decay, ready = tf.zeros_like(drive) if step.decay is None else step.decay, [gradient.values]
+    with tf.control_dependencies(ready), locked(gradient.variable, ready):
+        return ledger.step(
+            gradient.touched(), lambda: _update_with_tensorflow(step, target), drive, decay
+        )
+
+
+def _update_with_tensorflow(step: Prepared, target: Target) -> tf.Tensor:
+    gradient = target.gradient.summed()
+    rows, g, weights = gradient.rows, gradient.values, gradient.weights
+    rank, skipped, touches = weights.shape.rank, tf.constant(0, tf.int64), None
+    if step.skip_nonfinite:
+        finite = finite_rows(g)
+        skipped = tf.math.count_nonzero(~finite)
+        rows = rows.only(finite)
+    if target.touches is not None:
+        rows.write(target.touches, touches := rows.read(target.touches) + 1)
+        touches = across_row(tf.cast(touches, tf.float64), rank)
+
+    w = rows.read(weights, g.dtype)
+    if target.decays:
+        w -= tf.cast(step.decay, g.dtype) * w
+    slots = [across_row(rows.read(slot, g.dtype), rank) for slot in target.slots]
+    seen = Step(step.scalars, g.dtype, rows, gradient.is_sparse, touches)
+    w, slots = step.rule.formula(w, g, slots, seen)
+    for index, (variable, value) in enumerate(zip([weights, *target.slots], [w, *slots])):
+        if variable.shape.rank != rank:
+            value = tf.reshape(value, [-1])
+        is_narrow = variable.dtype == tf.bfloat16
+        rows.write(variable, value, stream_of(step.scalars["t"], index) if is_narrow else None)
+    return skipped

@@ -1,0 +1,132 @@
+"""The last stage: weight decay and the rule."""
+
+import dataclasses
+import functools
+import re
+
+import tensorflow as tf
+
+from tf_sparse_optim._host.arguments import choice, flag
+from tf_sparse_optim._host.distribute.variables import is_shard
+from tf_sparse_optim._host.keras_api import Variable, path_of
+from tf_sparse_optim._host.state import Slot
+from tf_sparse_optim.native._choice import kernels
+from tf_sparse_optim.ops._rows import Rows, assign, increase, read, row_axes
+from tf_sparse_optim.optimizers._rule import TOUCHES, Given
+from tf_sparse_optim.optimizers._settings import Hyperparameter, Setting
+from tf_sparse_optim.optimizers._step import paths
+from tf_sparse_optim.optimizers._step.gradient import Gradient
+from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
+from tf_sparse_optim.optimizers._step.stage import Proceed, Stage, Written
+
+_SKIPPED = Slot("skipped_rows", per="optimizer", dtype=tf.int64, is_stock=False)
+
+
+def _slot_dtype(name: str, value: str | tf.DType | None) -> str | None:
+    return choice(name, getattr(value, "name", value), (None, "bfloat16"))
+
+
+class Update(Stage):
+    SETTINGS = {
+        "weight_decay": Hyperparameter(may_be_off=True, at_least=0),
+        "slot_dtype": Setting(_slot_dtype),
+        "skip_nonfinite": Setting(flag, False),
+    }
+
+    def slots(self) -> list[Slot]:
+        return [_SKIPPED] if self.optimizer.skip_nonfinite else []
+
+    def rule_slots(self) -> list[Slot]:
+        narrow = functools.partial(dataclasses.replace, dtype=tf.bfloat16)
+        is_narrow, slots = self.optimizer.slot_dtype, self.optimizer._rule().slots
+        return [narrow(slot) if is_narrow and slot.per == "element" else slot for slot in slots]
+
+    def adopt(self, variable: Variable) -> None:
+        if is_shard(variable) and (problem := self.optimizer._rule().whole_variable):
+            raise ValueError(f"'{path_of(variable)}' is a shard, so {problem}.")
+
+    def resume_from_stock(self, variable: Variable) -> None:
+        """A row that has moments counts as touched on all steps so far."""
+        if (touches := self.state(TOUCHES.name, variable)) is not None:
+            moment = read(self.state(self.optimizer._rule().arrays[-1], variable))
+            has_moved = tf.reduce_any(tf.not_equal(moment, 0), row_axes(moment))
+            assign(touches, tf.cast(has_moved, tf.int64) * self.optimizer._steps_taken())
+
+    def plan(self, gradient: Gradient, route: Route) -> None:
+        if self.optimizer._rule().kernel and gradient.is_plain:
+            route.kernels = kernels(gradient.weights)
+        if gradient.table.followers or self.optimizer._user_update():
+            route.is_read_first = route.is_written_apart = True
+        if not gradient.is_sparse and re.search(r"embeddings(/part_\d+)?$", gradient.name):
+            route.sweep(
+                "the table's gradient is dense, so every step sweeps it. The usual causes are "
+                "`embeddings_regularizer` (use `weight_decay`, or `lookup_l2` of "
+                "tso.layers.Embedding) and tied weights (untie them, or sample the softmax)."
+            )
+
+    def moving_rows(self, plan: StepPlan, variable: Variable, rows: Rows | None) -> Rows | None:
+        gradient = plan.gradient_of(variable)
+        return (
+            None
+            if gradient is None
+            else Rows()
+            if plan.route(gradient).moves_all
+            else gradient.touched()
+        )
+
+    def run(self, plan: StepPlan, gradients: list[Gradient], proceed: Proceed) -> Written:
+        optimizer = self.optimizer
+        rate = optimizer._learning_rate_now()
+        step = self.prepare(rate, optimizer._decayed_share(rate))
+
+        def apply(chosen: list[Gradient]) -> Written:
+            if (own := optimizer._user_update()) is None or optimizer._is_called_by_update:
+                return self.apply(plan, step, chosen)
+            for gradient in map(Gradient.summed, chosen):
+                rows, dtype = gradient.rows, gradient.values.dtype
+                if optimizer._decays(gradient.variable):
+                    w = rows.read(gradient.weights, dtype)
+                    gradient.table.write(rows, w - tf.cast(step.decay, dtype) * w)
+                with gradient.table.written_by_others(rows):
+                    own(gradient.for_keras(), gradient.weights, tf.cast(rate, dtype))
+            return []
+
+        written = apply([gradient for gradient in gradients if gradient.is_real is None])
+        for gradient in gradients:
+            if gradient.is_real is not None:
+                zero = tf.constant(0, tf.int64)
+                written.append(gradient.if_real(lambda g=gradient, z=zero: sum(apply([g]), z)))  # type: ignore[misc]
+        with tf.control_dependencies(written):
+            for slot in step.rule.slots:
+                if slot.per == "optimizer":
+                    held = self.state(slot.name)
+                    assign(held, tf.cast(step.scalars[slot.name], held.dtype))
+        return written
+
+    def prepare(self, rate: tf.Tensor, decay: tf.Tensor | None) -> paths.Prepared:
+        """This step's scalars."""
+        optimizer, settings = self.optimizer, self.optimizer._settings
+        rule, t = optimizer._rule(), tf.cast(optimizer._steps_taken() + 1, tf.float64)
+        given = {n: settings.number(n) for n in settings.hyperparameters if n not in self.SETTINGS}
+        given.update(lr=rate, t=t)
+        held = {s.name: read(self.state(s.name)) for s in rule.slots if s.per == "optimizer"}
+        scalars = {**given, **rule.scalars(Given(**given, **held))}
+        return paths.Prepared(rule, scalars, decay, optimizer.skip_nonfinite)
+
+    def apply(self, plan: StepPlan, step: paths.Prepared, gradients: list[Gradient]) -> Written:
+        targets, names = [], step.rule.arrays
+        for gradient in gradients:
+            variable, route, table = gradient.variable, plan.route(gradient), gradient.table
+            if route.ledger is not None:
+                table.before_ledger_step(route.ledger)
+            else:
+                table.before_write(gradient.touched() if table.has_subscribers else Rows())
+            slots = [self.state(name, variable) for name in names]
+            decays = step.decay is not None and self.optimizer._decays(variable)
+            targets.append(
+                paths.Target(gradient, route, slots, self.state(TOUCHES.name, variable), decays)
+            )
+        skipped = paths.update(step, targets)
+        if step.skip_nonfinite and skipped:
+            increase(self.state(_SKIPPED.name), tf.add_n(skipped))
+        return skipped

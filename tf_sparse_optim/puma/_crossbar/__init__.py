@@ -1,0 +1,1 @@
+"""The bit-sliced crossbar's product."""

@@ -1,0 +1,163 @@
+"""The description of the hardware."""
+
+import dataclasses
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from tf_sparse_optim._host import arguments
+from tf_sparse_optim._host.keras_api import register
+from tf_sparse_optim.puma._crossbar.format import Format
+
+
+def _check(config: Any, name: str, check: Any, optional: bool = False, **limits: Any) -> None:
+    """Checks a field of a frozen config, and stores it as a plain Python number."""
+    value = getattr(config, name)
+    if not (optional and value is None):
+        object.__setattr__(config, name, check(name, value, **limits))
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """Imperfect cells.
+
+    A cell that should hold `g` of its full scale holds
+    `clip(clip(g + program_noise * z) * age**-drift_exponent)`, where `z` is standard normal and
+    `clip` keeps it from 0 to 1. A stuck cell holds 0 or 1 whatever it is asked, and does not drift.
+
+    Args:
+        program_noise: Standard deviation of a cell's error, as a fraction of its full scale.
+            Fixed by the seed.
+        read_noise: The same, but new on every cycle. It is drawn for each column, with the
+            variance of the sum.
+        stuck_off: Fraction of all cells that hold 0. Fixed by the seed.
+        stuck_on: Fraction of all cells that hold their full scale. Fixed by the seed.
+        drift_exponent: How fast conductances decay.
+        age: Time since programming, in units of the time at which the cells were right.
+        seed: Which chip this is, from 0 to `2**32 - 1`. With None, each layer draws its own and
+            keeps it in its config.
+
+    Example:
+
+    >>> chip = tso.puma.Crossbar(device=tso.puma.Device(program_noise=0.05, seed=1))
+    >>> x, w = np.full((1, 64), 1000), np.full((64, 1), 1000)
+    >>> first, again = (tso.puma.integer_matmul(x, w, chip).numpy().item() for _ in range(2))
+    >>> first == again, first == 64 * 1000 * 1000
+    (True, False)
+    """
+
+    program_noise: float = 0.0
+    read_noise: float = 0.0
+    stuck_off: float = 0.0
+    stuck_on: float = 0.0
+    drift_exponent: float = 0.0
+    age: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("program_noise", "read_noise", "stuck_off", "stuck_on"):
+            _check(self, name, arguments.number, at_least=0, at_most=1, hint="It is a fraction.")
+        _check(self, "drift_exponent", arguments.number, at_least=0, at_most=1)
+        _check(self, "age", arguments.number, at_least=1e-6)
+        _check(self, "seed", arguments.integer, optional=True, at_least=0, at_most=2**32 - 1)
+        arguments.number("stuck_off + stuck_on", self.stuck_off + self.stuck_on, at_most=1)
+
+    def get_config(self) -> dict[str, Any]:
+        """The fields, as JSON can hold them."""
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Device":
+        """The inverse of `get_config`."""
+        return cls(**config)
+
+
+@register
+@dataclasses.dataclass(frozen=True)
+class Crossbar:
+    """A memristor crossbar accelerator. The defaults are PUMA's.
+
+    It is frozen: `dataclasses.replace(crossbar, adc_bits=6)` makes a variant. `integer_matmul`
+    defines the arithmetic. A config whose sums could overflow is refused.
+
+    Args:
+        rows: Inputs of one array. Longer vectors are cut into tiles.
+        cols: Outputs of one array. It changes the cost, never a result.
+        weight_bits: Bits of a weight, with its sign.
+        input_bits: Bits of an input, with its sign.
+        cell_bits: Bits that one cell holds.
+        dac_bits: Input bits applied in a cycle.
+        adc_bits: Bits of the ADC. None never clips.
+        adc_step: Units of a column's sum for each level of the ADC, a whole number.
+        weight_range: The largest magnitude of a weight. None is the kernel's own.
+        input_range: The largest magnitude of an input. None is each example's own, so that no
+            example depends on its batch.
+        device: The flaws of the cells. None is ideal.
+
+    Example:
+
+    >>> crossbar = tso.puma.Crossbar(adc_bits=6)
+    >>> tso.puma.Crossbar.from_config(crossbar.get_config()) == crossbar
+    True
+
+    Paper: Ankit et al., "PUMA", 2019, arXiv:1901.10351.
+    """
+
+    rows: int = 128
+    cols: int = 128
+    weight_bits: int = 16
+    input_bits: int = 16
+    cell_bits: int = 2
+    dac_bits: int = 1
+    adc_bits: int | None = 8
+    adc_step: int = 1
+    weight_range: float | None = None
+    input_range: float | None = None
+    device: Device | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "cols"):
+            _check(self, name, arguments.integer, at_least=1, at_most=2**16)
+        for name in ("weight_bits", "input_bits"):
+            _check(self, name, arguments.integer, at_least=2, at_most=32, hint="One is the sign.")
+        for name in ("cell_bits", "dac_bits"):
+            _check(self, name, arguments.integer, at_least=1, at_most=16)
+        hint = "Pass None for a lossless converter."
+        _check(self, "adc_bits", arguments.integer, True, at_least=1, at_most=32, hint=hint)
+        _check(self, "adc_step", arguments.integer, at_least=1, at_most=2**32)
+        for name in ("weight_range", "input_range"):
+            _check(self, name, arguments.number, optional=True, at_least=1e-30, at_most=1e30)
+        if not isinstance(self.device, Device | None):
+            raise TypeError(f"`device` must be a tso.puma.Device or None, got {self.device!r}.")
+        Format(self).check_overflow(self.rows)
+
+    def get_config(self) -> dict[str, Any]:
+        """The fields, as JSON can hold them."""
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Crossbar":
+        """The inverse of `get_config`."""
+        device = config.get("device")
+        return cls(**{**config, "device": None if device is None else Device.from_config(device)})
+
+
+def as_crossbar(crossbar: Any, name: str = "crossbar") -> Crossbar:
+    """The argument as a `Crossbar`: None is the default one."""
+    if not isinstance(crossbar, Crossbar | None):
+        raise TypeError(f"`{name}` must be a tso.puma.Crossbar, got {crossbar!r}.")
+    return crossbar or Crossbar()
+
+
+def with_seed(crossbar: Crossbar, seed: int) -> Crossbar:
+    """The same design on another chip."""
+    assert crossbar.device is not None
+    return dataclasses.replace(crossbar, device=dataclasses.replace(crossbar.device, seed=seed))
+
+
+def seeded(crossbar: Crossbar) -> Crossbar:
+    """One particular chip. `keras.utils.set_random_seed` governs the draw."""
+    if crossbar.device is None or crossbar.device.seed is not None:
+        return crossbar
+    return with_seed(crossbar, random.getrandbits(32))

@@ -1,0 +1,133 @@
+"""The integer product in plain TensorFlow ops, for any device, XLA and exports.
+
+Tiles, planes and cycles are loops in the graph, so that neither the graph nor the memory grows
+with them. Inputs are `[groups, vectors, rows]` and weights `[groups, rows, columns]`, both int32.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow import bitwise
+
+from tf_sparse_optim.puma._crossbar import cells as _cells
+from tf_sparse_optim.puma._crossbar.format import Format, ceil_div
+
+
+def _fold(count: int, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
+    def body(i: tf.Tensor, old: Any) -> tuple[tf.Tensor, Any]:
+        new = step(i, old)
+        tf.nest.map_structure(lambda now, before: now.set_shape(before.shape), new, old)
+        return i + 1, new
+
+    start = (tf.constant(0), state)
+    return tf.while_loop(lambda i, _: i < count, body, start, parallel_iterations=1)[1]
+
+
+def _signed_power(negative: tf.Tensor, exponent: tf.Tensor) -> tf.Tensor:
+    power = bitwise.left_shift(tf.constant(1, tf.int64), tf.cast(exponent, tf.int64))
+    return tf.where(negative, -power, power)
+
+
+def _digits(x: tf.Tensor, cycle: tf.Tensor, form: Format) -> tuple[tf.Tensor, tf.Tensor]:
+    """What the DACs apply in a cycle, and what that cycle weighs."""
+    if form.twos_complement:
+        negative, shift = tf.equal(cycle, form.cycles - 1), cycle
+    else:
+        negative = cycle >= form.pass_cycles
+        shift = cycle % form.pass_cycles * form.crossbar.dac_bits
+        x = tf.maximum(tf.where(negative, -x, x), 0)
+    digits = bitwise.bitwise_and(bitwise.right_shift(x, shift), form.top_digit)
+    return digits, _signed_power(negative, shift)
+
+
+def _sum_type(form: Format) -> tf.DType:
+    """The cheapest type in which column sums are exact, even where a GPU shortens the operands."""
+    short = max(form.full_scale, form.top_digit) < 2**8
+    small = form.crossbar.rows * form.full_scale * form.top_digit < 2**24
+    return tf.float32 if short and small else tf.float64
+
+
+def _rounded_sums(digits: tf.Tensor, cells: tf.Tensor, form: Format) -> tf.Tensor:
+    """The ADC's levels before it clips them at the top."""
+    digits = tf.cast(digits, cells.dtype)
+    if digits.shape.rank > cells.shape.rank:  # oneDNN in TensorFlow 2.16 and 2.19 would crash.
+        cells = tf.broadcast_to(cells, tf.concat([tf.shape(digits)[:1], tf.shape(cells)], 0))
+    sums = tf.matmul(digits, cells)
+    if form.read_noise:
+        deviation = form.read_noise * tf.sqrt(tf.reduce_sum(digits * digits, -1, keepdims=True))
+        sums += deviation * tf.cast(tf.random.normal(tf.shape(sums)), sums.dtype)
+        return tf.cast(tf.math.rint(tf.maximum(sums, 0) / form.divisor), tf.int64)
+    if form.divisor & (form.divisor - 1) == 0:
+        return tf.cast(sums if form.divisor == 1 else tf.math.rint(sums / form.divisor), tf.int64)
+    # In integers, because XLA would multiply by a rounded reciprocal and miss the ties.
+    sums = tf.cast(sums, tf.int64)
+    below = sums // form.divisor
+    up = 2 * (sums - below * form.divisor) + bitwise.bitwise_and(below, 1) > form.divisor
+    return below + tf.cast(up, tf.int64)
+
+
+def _exact(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.matmul(tf.cast(x, tf.float64), tf.cast(w, tf.float64)), tf.int64)
+
+
+def _add_tile(total: tf.Tensor, x: tf.Tensor, w: tf.Tensor, row: Any, form: Format) -> tf.Tensor:
+    """Adds one tile's product. Planes in which no column can clip go the short way, together."""
+    if form.lossless(w.shape[1]):
+        return total + _exact(x, w)
+
+    def add_plane(plane: tf.Tensor, state: tuple[tf.Tensor, tf.Tensor]) -> Any:
+        total, rest = state
+        cells = _cells.conductances(w, plane, row, form)
+        weight = _signed_power(tf.equal(plane % 2, 1), plane // 2 * form.crossbar.cell_bits)
+
+        def long_way() -> tuple[tf.Tensor, tf.Tensor]:
+            held = tf.cast(cells, _sum_type(form))
+
+            def add_cycle(cycle: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+                digits, worth = _digits(x, cycle, form)
+                level = tf.minimum(_rounded_sums(digits, held, form), form.adc_top)
+                return total + level * (worth * weight * form.crossbar.adc_step)
+
+            return _fold(form.cycles, add_cycle, total), rest
+
+        if not form.only_clips:
+            return long_way()
+        sums = tf.reduce_sum(tf.cast(cells, tf.int64), axis=1)
+        may_clip = tf.reduce_any(sums > form.adc_top // form.top_digit)
+        return tf.cond(may_clip, long_way, lambda: (total, rest + cells * tf.cast(weight, w.dtype)))
+
+    total, rest = _fold(form.planes, add_plane, (total, tf.zeros_like(w)))
+    return total + _exact(x, rest) if form.only_clips else total
+
+
+def product(x: tf.Tensor, w: tf.Tensor, form: Format) -> tf.Tensor:
+    """The int64 `[groups, vectors, columns]` that the crossbar returns."""
+    groups, depth = w.shape[:2]
+    total = tf.zeros([groups, tf.shape(x)[1], tf.shape(w)[2]], tf.int64)
+    if depth == 0:
+        return total
+    rows = min(form.crossbar.rows, depth)
+    if rows == depth:
+        return _add_tile(total, x, w, 0, form)
+    tiles = ceil_div(depth, rows)
+    spare = tiles * rows - depth
+    x = tf.reshape(tf.pad(x, [[0, 0], [0, 0], [0, spare]]), [groups, tf.shape(x)[1], tiles, rows])
+    w = tf.reshape(tf.pad(w, [[0, 0], [0, spare], [0, 0]]), [groups, tiles, rows, tf.shape(w)[2]])
+
+    def add_tile(tile: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        x_tile, w_tile = tf.gather(x, tile, axis=2), tf.gather(w, tile, axis=1)
+        return _add_tile(total, x_tile, w_tile, tile * rows, form)
+
+    return _fold(tiles, add_tile, total)
+
+
+def unclipped_levels(x: tf.Tensor, w: tf.Tensor, form: Format) -> Iterator[tf.Tensor]:
+    """Every conversion's level before clipping, a plane of a tile at a time. For small samples."""
+    rows = form.crossbar.rows
+    cycles = tf.range(form.cycles)[:, None, None, None]
+    for row in range(0, w.shape[1], rows):
+        digits = tf.cast(_digits(x[..., row : row + rows], cycles, form)[0], _sum_type(form))
+        for plane in range(form.planes):
+            cells = _cells.conductances(w[:, row : row + rows], plane, row, form)
+            yield _rounded_sums(digits, tf.cast(cells, digits.dtype), form)

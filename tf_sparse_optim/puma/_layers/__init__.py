@@ -1,0 +1,1 @@
+"""Keras layers whose products run on the hardware."""
