@@ -313,4 +313,5 @@ class HostWrapper(HostOptimizer):
     def weights(self) -> list[Variable]:
         return self.inner_optimizer.weights + self._own_weights()
 
-    set_weights = keras.optimizers.legacy.Optimizer.set_weights
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        keras.optimizers.legacy.Optimizer.set_weights(self, weights)
