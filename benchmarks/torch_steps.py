@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
-from benchmarks.workloads import Workload, answer
+from benchmarks.workloads import Pooled, Workload, answer
 
 
 def _sparse_adam(workload: Workload, gradient: torch.Tensor) -> Callable[[torch.Tensor], None]:
@@ -42,8 +43,40 @@ def _fbgemm(
     return step
 
 
-def make_step(name: str, workload: Workload) -> Callable[[], object]:
+def _fbgemm_bags(workload: Pooled, gradient: torch.Tensor) -> Callable[[], object]:
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+    spec = workload.rows, workload.width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
+    tables = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [spec] * len(workload.sizes),
+        optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.001,
+        device="cpu",
+    )
+    offsets = torch.from_numpy(np.cumsum([0, *np.repeat(workload.sizes, workload.batch)]))
+    flat = (torch.from_numpy(np.concatenate(each, axis=None)) for each in workload.batches())
+    batches = itertools.cycle(list(flat))
+    return lambda: tables(next(batches), offsets).backward(gradient)
+
+
+def _torch_bags(workload: Pooled, gradient: torch.Tensor) -> Callable[[], object]:
+    shape = workload.rows, workload.width
+    tables = [torch.nn.EmbeddingBag(*shape, mode="sum", sparse=True) for _ in workload.sizes]
+    optimizer = torch.optim.SparseAdam([table.weight for table in tables])
+    batches = itertools.cycle([[*map(torch.from_numpy, each)] for each in workload.batches()])
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.cat([table(ids) for table, ids in zip(tables, next(batches))], 1).backward(gradient)
+        optimizer.step()
+
+    return step
+
+
+def make_step(name: str, workload: Workload | Pooled) -> Callable[[], object]:
     gradient = torch.from_numpy(workload.gradient())
+    if isinstance(workload, Pooled):
+        return (_torch_bags if name == "torch_adam" else _fbgemm_bags)(workload, gradient)
     is_adam = name == "torch_adam"
     step = _sparse_adam(workload, gradient) if is_adam else _fbgemm(name, workload, gradient)
     batches = itertools.cycle(torch.from_numpy(workload.batches()[:, 0]))

@@ -1,6 +1,16 @@
 """Fused sparse optimizers and PUMA crossbar simulation for TensorFlow and Keras."""
 
-from tf_sparse_optim import callbacks, layers, native, ops, optimizers, puma, solvers
+from tf_sparse_optim import callbacks, layers, native, ops, optimizers, puma, solvers, tables
 from tf_sparse_optim._version import __version__
 
-__all__ = ["__version__", "callbacks", "layers", "native", "ops", "optimizers", "puma", "solvers"]
+__all__ = [
+    "__version__",
+    "callbacks",
+    "layers",
+    "native",
+    "ops",
+    "optimizers",
+    "puma",
+    "solvers",
+    "tables",
+]

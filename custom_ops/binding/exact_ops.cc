@@ -15,40 +15,14 @@ class ExactOp {
         mover_(attributes.Int("mover")),
         scale_(attributes.Int("scale")),
         sparse_(attributes.Int("M") > 0) {
-    Require(slots() <= kMaxSlots && mover_ < slots() && scale_ < slots(), "There is no such slot.");
     no_rule_.threads = ThreadCount(attributes.Int("threads"));
   }
 
   int slots() const { return variables_ - 6; }
 
   Table Read(Reader& reader, Ledger& ledger) const {
-    Table table = reader.State(name_, std::string(slots(), 'e'));
-    for (const Array& array : table.storage.arrays) {
-      Require(array.encoding == Encoding::kWorking, "Exact mode needs float32 or float64.");
-    }
-    ledger.stamps = reader.Counters(table.storage.rows, name_);
-    ledger.clock = reader.Counters(1, name_);
-    const Tensor &history = reader.Variable(), &rates = reader.Variable();
-    const Tensor& terms = reader.Variable();
+    const Table table = reader.ExactState(name_, slots(), mover_, scale_, ledger);
     reader.Finish();
-    const auto is_matrix = [](const Tensor& t) { return t.type() == TF_DOUBLE && t.rank() == 2; };
-    Require(is_matrix(history) && is_matrix(terms) && history.dim(0) > 1 &&
-                (history.dim(0) & (history.dim(0) - 1)) == 0 && terms.size() > 0 &&
-                terms.dim(0) <= history.dim(0) && history.dim(1) == Ledger::kSums + terms.dim(1) &&
-                rates.type() == TF_DOUBLE && rates.size() == 1 + slots(),
-            "The ledger of '", name_, "' has the wrong type or shape.");
-    ledger.history = history.data<double>();
-    ledger.length = history.dim(0);
-    ledger.nodes = terms.data<double>();
-    ledger.node_count = terms.dim(1);
-    ledger.terms = ledger.nodes + ledger.node_count;
-    ledger.window = terms.dim(0) - 1;
-    ledger.mover = static_cast<int>(mover_);
-    ledger.scale = static_cast<int>(scale_);
-    ledger.epsilon = *rates.data<double>();
-    ledger.slot_count = slots();
-    ledger.SetRates(rates.data<double>() + 1);
-    table.storage.ledger = &ledger;
     return table;
   }
 
@@ -64,7 +38,7 @@ struct CatchUpOp : ExactOp {
   explicit CatchUpOp(const Attributes& attributes) : ExactOp(attributes) {}
 
   void Compute(Context& context) const {
-    Reader reader(context, variables_, /*sparse=*/true);
+    Reader reader(context, variables_, Access::kSparse);
     Ledger ledger;
     const Table table = Read(reader, ledger);
     const Selection rows = sparse_ ? Selection(table.Some(reader.Input())) : table.All();
@@ -78,7 +52,7 @@ struct LookUpOp : ExactOp {
   explicit LookUpOp(const Attributes& attributes) : ExactOp(attributes) {}
 
   void Compute(Context& context) const {
-    Reader reader(context, variables_, /*sparse=*/true);
+    Reader reader(context, variables_, Access::kSparse);
     Ledger ledger;
     const Table table = Read(reader, ledger);
     const Tensor& ids = reader.Input();
@@ -91,18 +65,25 @@ struct LookUpOp : ExactOp {
 // A whole step, under one lock. It also visits the rows whose turn it is, so that none is older
 // than the history.
 struct ApplyExactOp : ExactOp {
-  explicit ApplyExactOp(const Attributes& attributes) : ExactOp(attributes), step_(attributes) {
+  explicit ApplyExactOp(const Attributes& attributes)
+      : ExactOp(attributes), step_(attributes), pooling_(attributes.Int("pooling")) {
     Require(step_.rule().slots == std::string(slots(), 'e'), "The slots do not fit the rule.");
   }
 
   void Compute(Context& context) const {
-    Reader reader(context, variables_, /*sparse=*/true);
+    Reader reader(context, variables_, Access::kSparse);
     Ledger ledger;
     const Table table = Read(reader, ledger);
     const double drive = *reader.Doubles(1);
     const StepReader::Values values = step_.Read(reader);
     const Tensor& gradient = reader.Input();
-    const Job job = table.GradientJob(gradient, sparse_ ? &reader.Input() : nullptr, values.decay);
+    const Tensor* const ids = sparse_ ? &reader.Input() : nullptr;
+    const auto pooled = [&] {
+      const auto more = reader.Inputs(2);
+      return table.InBags(*ids, *more[0], *more[1], pooling_ == kPooledSkippingZero, name_);
+    };
+    const Job job = pooling_ && ids ? table.PooledJob(gradient, pooled(), values.decay)
+                                    : table.GradientJob(gradient, ids, values.decay);
     const Tensor skipped = context.Output(0, {});
     *skipped.data<int64_t>() = Apply(values.step, {job});
 
@@ -115,6 +96,7 @@ struct ApplyExactOp : ExactOp {
   }
 
   StepReader step_;
+  int64_t pooling_;
 };
 
 const Registration<CatchUpOp> kCatchUp({
@@ -137,9 +119,11 @@ const Registration<LookUpOp> kLookUp({
 
 const Registration<ApplyExactOp> kApplyExact({
     "TsoApplyExact",
-    {"state: N * resource", "drive: double", "scalars: double", "gradient: G", "ids: M * int64"},
+    {"state: N * resource", "drive: double", "scalars: double", "gradient: G", "ids: M * int64",
+     "splits: P * int64", "weights: W"},
     {"skipped: int64"},
-    {"N: int >= 6", "M: int >= 0", "G: {float, double}", "table: string", "mover: int >= -1",
+    {"N: int >= 6", "M: int >= 0", "G: {float, double}", "P: int >= 0",
+     "W: list({float, double}) >= 0", "pooling: int", "table: string", "mover: int >= -1",
      "scale: int >= -1", "rule: string", "scalar_names: list(string)", "skip_nonfinite: bool",
      "threads: int"},
     /*stateful=*/true,

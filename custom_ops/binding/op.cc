@@ -4,8 +4,6 @@
 #include <new>
 #include <utility>
 
-#include "custom_ops/binding/variables.h"
-
 namespace tso::binding {
 
 std::vector<int64_t> Tensor::shape() const {
@@ -102,12 +100,12 @@ Tensor Context::Output(int index, const std::vector<int64_t>& shape) const {
   return tensor;
 }
 
-std::vector<Tensor> Context::LockVariables(int count, bool sparse) {
+std::vector<Tensor> Context::LockVariables(int count, Access kind) {
   const VariableAccess* const access = FindVariableAccess();
   Require(access != nullptr,
           "The native library cannot reach variables here. `python -m tf_sparse_optim` says why.");
   std::vector<TF_Tensor*> raw(count);
-  lock_ = access->lock(context_, count, sparse, raw.data(), status_.get());
+  lock_ = access->lock(context_, count, kind, raw.data(), status_.get());
   std::vector<Tensor> buffers(raw.begin(), raw.end());
   status_.Check();
   for (int i = 0; i < count; ++i) {

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "custom_ops/binding/c_api.h"
+#include "custom_ops/binding/variables.h"
 #include "custom_ops/runtime/check.h"
 
 namespace tso::binding {
@@ -75,10 +75,8 @@ class Context {
   Tensor Input(int index) const;
   Tensor Output(int index, const std::vector<int64_t>& shape) const;
 
-  // Locks the variables that are inputs [0, count) until Compute returns, and gives their buffers,
-  // which no earlier read shares. Call it once. `sparse` access never copies a buffer twice, but
-  // makes each later read of the whole variable copy it, until DisableCopyOnRead.
-  std::vector<Tensor> LockVariables(int count, bool sparse);
+  // Locks the variables that are inputs [0, count) until Compute returns. Call it once.
+  std::vector<Tensor> LockVariables(int count, Access access);
 
  private:
   TF_OpKernelContext* context_;

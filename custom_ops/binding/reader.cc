@@ -33,20 +33,54 @@ std::vector<int64_t> Table::ShapeOfRows(const Tensor* ids) const {
   return shape;
 }
 
-Job Table::GradientJob(const Tensor& gradient, const Tensor* ids, double decay) const {
-  const Selection selection = ids ? Selection(Some(*ids)) : All();
-  const std::vector<int64_t> expected = ShapeOfRows(ids);
-  if (gradient.shape() != expected) {
-    Refuse("The gradient of `", *storage.name, "` must have shape ", ShapeText(expected), ", got ",
+void Table::CheckGradient(const Tensor& gradient, const std::vector<int64_t>& shape) const {
+  if (gradient.shape() != shape) {
+    Refuse("The gradient of `", *storage.name, "` must have shape ", ShapeText(shape), ", got ",
            gradient.ShapeText(), ".");
   }
   Require(gradient.type() == (storage.precise ? TF_DOUBLE : TF_FLOAT), "The gradient of '",
           *storage.name, "' must be ", storage.precise ? "float64." : "float32.");
+}
+
+Job Table::GradientJob(const Tensor& gradient, const Tensor* ids, double decay) const {
+  const Selection selection = ids ? Selection(Some(*ids)) : All();
+  CheckGradient(gradient, ShapeOfRows(ids));
   return {storage, selection, Gradient{gradient.data<void>()}, decay};
 }
 
-Reader::Reader(Context& context, int variables, bool sparse)
-    : context_(context), variables_(context.LockVariables(variables, sparse)) {}
+Bags Table::InBags(const Tensor& ids, const Tensor& splits, const Tensor& weights, bool skips_zero,
+                   const std::string& name) const {
+  Bags bags{Some(ids)};
+  bags.skips_zero = skips_zero;
+  Require(splits.type() == TF_INT64 && (ids.rank() == 1 || ids.rank() == 2), "The ids of `", name,
+          "` must be a vector or a matrix.");
+  if (splits.size() > 0) {
+    bags.splits = splits.data<int64_t>();
+    bags.count = splits.size() - 1;
+    Require(bags.splits[0] == 0 && bags.splits[bags.count] == ids.size() &&
+                std::is_sorted(bags.splits, bags.splits + splits.size()),
+            "The bags of `", name, "` do not cover its ids.");
+  } else {
+    bags.count = ids.dim(0);
+    bags.size = ids.rank() == 2 ? ids.dim(1) : 1;
+  }
+  Require(bags.count <= INT32_MAX, "`", name, "` must have fewer than 2**31 bags.");
+  if (weights.size() > 0) {
+    Require(
+        weights.size() == ids.size() && weights.type() == (storage.precise ? TF_DOUBLE : TF_FLOAT),
+        "The weights of `", name, "` must have the shape of its ids.");
+    bags.weights = weights.data<void>();
+  }
+  return bags;
+}
+
+Job Table::PooledJob(const Tensor& gradient, const Bags& bags, double decay) const {
+  CheckGradient(gradient, {bags.count, storage.width});
+  return {storage, bags.ids, PooledGradient{gradient.data<void>(), bags}, decay};
+}
+
+Reader::Reader(Context& context, int variables, Access access)
+    : context_(context), variables_(context.LockVariables(variables, access)) {}
 
 const Tensor& Reader::Variable() {
   Require(next_ < variables_.size(), "The op was given too few variables.");
@@ -54,7 +88,15 @@ const Tensor& Reader::Variable() {
 }
 
 const Tensor& Reader::Input() {
-  return inputs_.emplace_back(context_.Input(variables_.size() + inputs_.size()));
+  const int index = variables_.size() + inputs_.size();
+  Require(index < context_.inputs(), "The op was given too few inputs.");
+  return inputs_.emplace_back(context_.Input(index));
+}
+
+std::vector<const Tensor*> Reader::Inputs(size_t count) {
+  std::vector<const Tensor*> inputs;
+  while (inputs.size() < count) inputs.push_back(&Input());
+  return inputs;
 }
 
 const double* Reader::Doubles(int64_t count) {
@@ -87,6 +129,38 @@ Table Reader::State(const std::string& name, const std::string& slots) {
     storage.arrays[storage.array_count++] = Stored(slot, storage, kind == 'r');
   }
   return {storage, &weights};
+}
+
+Table Reader::ExactState(const std::string& name, int64_t slots, int64_t mover, int64_t scale,
+                         Ledger& ledger) {
+  Require(slots <= kMaxSlots && mover < slots && scale < slots, "There is no such slot.");
+  Table table = State(name, std::string(slots, 'e'));
+  for (const Array& array : table.storage.arrays) {
+    Require(array.encoding == Encoding::kWorking, "Exact mode needs float32 or float64.");
+  }
+  ledger.stamps = Counters(table.storage.rows, name);
+  ledger.clock = Counters(1, name);
+  const Tensor &history = Variable(), &rates = Variable();
+  const Tensor& terms = Variable();
+  const auto is_matrix = [](const Tensor& t) { return t.type() == TF_DOUBLE && t.rank() == 2; };
+  Require(is_matrix(history) && is_matrix(terms) && history.dim(0) > 1 &&
+              (history.dim(0) & (history.dim(0) - 1)) == 0 && terms.size() > 0 &&
+              terms.dim(0) <= history.dim(0) && history.dim(1) == Ledger::kSums + terms.dim(1) &&
+              rates.type() == TF_DOUBLE && rates.size() == 1 + slots,
+          "The ledger of '", name, "' has the wrong type or shape.");
+  ledger.history = history.data<double>();
+  ledger.length = history.dim(0);
+  ledger.nodes = terms.data<double>();
+  ledger.node_count = terms.dim(1);
+  ledger.terms = ledger.nodes + ledger.node_count;
+  ledger.window = terms.dim(0) - 1;
+  ledger.mover = static_cast<int>(mover);
+  ledger.scale = static_cast<int>(scale);
+  ledger.epsilon = *rates.data<double>();
+  ledger.slot_count = slots;
+  ledger.SetRates(rates.data<double>() + 1);
+  table.storage.ledger = &ledger;
+  return table;
 }
 
 void Reader::Finish() const {

@@ -38,11 +38,13 @@ class SlicesOp {
   void Compute(Context& context) const {
     const int count = format_.count();
     slices::Job job = job_;
-    std::vector<Tensor> held = context.LockVariables(count, /*sparse=*/true);
+    std::vector<Tensor> held = context.LockVariables(count, Access::kSparse);
     for (int k = 0; k < count; ++k) {
       const Tensor& slice = held[k];
       const int bytes = format_.bytes(k);
-      Require(slice.type() == (bytes == 1 ? TF_INT8 : bytes == 2 ? TF_INT16 : TF_INT64) &&
+      Require(slice.type() == (bytes == 1   ? TF_INT8
+                               : bytes == 2 ? TF_INT16
+                                            : TF_INT64) &&
                   slice.shape() == held[0].shape(),
               "Slice ", k, " of '", name_, "' has the wrong type or shape.");
       Require(slice.size() == 0 ||

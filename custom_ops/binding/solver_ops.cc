@@ -50,13 +50,13 @@ class SdcaSweep {
   solvers::Loss loss_;
 };
 
-const Registration<SdcaSweep> kSdcaSweep(
-    {"TsoSdcaSweep",
-     {"sums: double", "duals: double", "order: int32", "dense: double", "splits: int64",
-      "columns: int32", "values: double", "labels: double", "weights: double",
-      "curvatures: double", "scalars: double"},
-     {"new_sums: double", "new_duals: double"},
-     {"loss: string"}});
+const Registration<SdcaSweep> kSdcaSweep({"TsoSdcaSweep",
+                                          {"sums: double", "duals: double", "order: int32",
+                                           "dense: double", "splits: int64", "columns: int32",
+                                           "values: double", "labels: double", "weights: double",
+                                           "curvatures: double", "scalars: double"},
+                                          {"new_sums: double", "new_duals: double"},
+                                          {"loss: string"}});
 
 // ResourceScatterNdAdd for a float64 vector. TensorFlow's waits out each cache miss in turn, which
 // in a large model takes as long as the rest of an SDCA step.
@@ -66,7 +66,7 @@ class AddAt {
 
   void Compute(Context& context) const {
     const Tensor indices = context.Input(1), updates = context.Input(2);
-    const Tensor vector = std::move(context.LockVariables(1, /*sparse=*/true)[0]);
+    const Tensor vector = std::move(context.LockVariables(1, Access::kSparse)[0]);
     Require(vector.type() == TF_DOUBLE && vector.rank() == 1, "`ref` must be a float64 vector.");
     Require(indices.size() == updates.size(), "`indices` and `updates` differ in size.");
     solvers::AddAt(indices.data<int64_t>(), updates.data<double>(), indices.size(),

@@ -23,13 +23,14 @@ void CopyBuffer(TF_OpKernelContext*, TF_Tensor* source, TF_Tensor* target) {
   }
 }
 
-void* Lock(TF_OpKernelContext* context, int count, bool sparse, TF_Tensor** buffers,
+void* Lock(TF_OpKernelContext* context, int count, Access access, TF_Tensor** buffers,
            TF_Status* status) {
+  const bool sparse = access != Access::kDense, exclusive = access != Access::kRead;
   std::vector<int> inputs(count);
   std::iota(inputs.begin(), inputs.end(), 0);
   TF_VariableInputLockHolder* holder = nullptr;
-  TF_MaybeLockVariableInputMutexesInOrder(context, /*do_lock=*/true, sparse, inputs.data(),
-                                          inputs.size(), CopyBuffer, &holder, status);
+  TF_MaybeLockVariableInputMutexesInOrder(context, exclusive, sparse, inputs.data(), inputs.size(),
+                                          CopyBuffer, &holder, status);
   for (int i = 0; i < count && TF_GetCode(status) == TF_OK; ++i) {
     TF_GetInputTensorFromVariable(context, i, /*lock_held=*/true, /*isVariantType=*/false, sparse,
                                   CopyBuffer, &buffers[i], status);

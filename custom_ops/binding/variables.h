@@ -6,11 +6,15 @@
 
 namespace tso::binding {
 
+// `kDense` and `kSparse` write, to buffers that no earlier read shares. `kSparse` never copies a
+// buffer twice, but makes each later read of the whole variable copy it, until DisableCopyOnRead.
+// `kRead` may do so too, and lets other readers in.
+enum class Access : int { kDense, kSparse, kRead };
+
 struct VariableAccess {
-  // Locks the variables that are inputs [0, count), and gives the caller their buffers, which no
-  // earlier read shares. The result must go to `unlock`, also if `status` tells of a failure.
-  void* (*lock)(TF_OpKernelContext*, int count, bool sparse, TF_Tensor** buffers,
-                TF_Status* status);
+  // Locks the variables that are inputs [0, count), and gives the caller their buffers. The result
+  // must go to `unlock`, also if `status` tells of a failure.
+  void* (*lock)(TF_OpKernelContext*, int count, Access, TF_Tensor** buffers, TF_Status* status);
   void (*unlock)(void*);
 };
 

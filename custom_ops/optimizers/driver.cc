@@ -22,14 +22,21 @@ struct Task {
   int64_t cost;
 };
 
+// A job's ids, ready for the threads.
+struct Batch {
+  Parts parts;
+  std::unique_ptr<uint32_t[]> bag_of;
+};
+
 template <class T>
-int64_t Run(const Step& step, const Job& job, const Parts& parts, const Task& task, Isa isa) {
+int64_t Run(const Step& step, const Job& job, const Batch& batch, const Task& task, Isa isa) {
+  const Parts& parts = batch.parts;
   thread_local Scratch<T> scratch;
   Worker<T> worker(step, job, isa, scratch);
   const auto serve = [&](const auto& source) {
     Vectorized(isa, [&](auto) {
       if (std::holds_alternative<Ids>(job.selection)) {
-        worker.Sparse(source, parts.begin(task.begin), parts.size(task.begin));
+        worker.Sparse(source, parts.begin(task.begin), parts.size(task.begin), batch.bag_of.get());
       } else {
         worker.Dense(source, task.begin, task.end);
       }
@@ -47,26 +54,25 @@ int64_t Cost(const Job& job) {
   return (range.last - range.first) * job.storage.width;
 }
 
-void Cut(const Storage& storage, const Ids& ids, int threads, Parts& parts) {
+void Cut(const Job& job, int threads, Batch& batch) {
+  const Storage& storage = job.storage;
+  const Ids& ids = std::get<Ids>(job.selection);
   CheckIds(ids, storage.rows, *storage.name);
   // Parts grow with a huge batch, as cutting slows down when it writes to too many at once.
   const int64_t size =
       std::max<int64_t>({2 * kTaskElements / (storage.width + kRowCost), 64, ids.count / 512});
   const int64_t most = std::max(2 * size, ids.count / (2 * std::max(threads, 1)));
-  parts.Cut(ids, storage.rows, size, most);
-}
-
-void PrepareMemory(const Storage& storage) {
-  for (int a = 0; a < storage.array_count; ++a) {
-    const Array& array = storage.arrays[a];
-    const size_t size = array.encoding != Encoding::kWorking ? 2 : storage.precise ? 8 : 4;
-    PreferHugePages(array.data, size * storage.rows * (array.per_row ? 1 : storage.width));
+  batch.parts.Cut(ids, storage.rows, size, most);
+  if (const auto* pooled = std::get_if<PooledGradient>(&job.source)) {
+    const Bags& bags = pooled->bags;
+    batch.bag_of.reset(new uint32_t[ids.count]);
+    for (int64_t bag = 0; bag < bags.count; ++bag) {
+      std::fill(&batch.bag_of[bags.Begin(bag)], &batch.bag_of[bags.Begin(bag + 1)], bag);
+    }
   }
-  if (storage.touches) PreferHugePages(storage.touches, sizeof(int64_t) * storage.rows);
-  if (storage.ledger) PreferHugePages(storage.ledger->stamps, sizeof(int64_t) * storage.rows);
 }
 
-std::vector<Task> Tasks(const std::vector<Job>& jobs, const std::vector<Parts>& parts) {
+std::vector<Task> Tasks(const std::vector<Job>& jobs, const std::vector<Batch>& batches) {
   std::vector<Task> tasks;
   for (size_t j = 0; j < jobs.size(); ++j) {
     const int64_t width = jobs[j].storage.width;
@@ -77,8 +83,8 @@ std::vector<Task> Tasks(const std::vector<Job>& jobs, const std::vector<Parts>& 
       }
     } else if (width > 0) {
       PrepareMemory(jobs[j].storage);
-      for (int64_t part = 0; part < parts[j].count(); ++part) {
-        const int64_t size = parts[j].size(part);
+      for (int64_t part = 0; part < batches[j].parts.count(); ++part) {
+        const int64_t size = batches[j].parts.size(part);
         if (size > 0) tasks.push_back({j, part, 0, size * (width + kRowCost)});
       }
     }
@@ -91,6 +97,16 @@ std::vector<Task> Tasks(const std::vector<Job>& jobs, const std::vector<Parts>& 
 
 }  // namespace
 
+void PrepareMemory(const Storage& storage) {
+  for (int a = 0; a < storage.array_count; ++a) {
+    const Array& array = storage.arrays[a];
+    const size_t size = array.encoding != Encoding::kWorking ? 2 : storage.precise ? 8 : 4;
+    PreferHugePages(array.data, size * storage.rows * (array.per_row ? 1 : storage.width));
+  }
+  if (storage.touches) PreferHugePages(storage.touches, sizeof(int64_t) * storage.rows);
+  if (storage.ledger) PreferHugePages(storage.ledger->stamps, sizeof(int64_t) * storage.rows);
+}
+
 int64_t Apply(const Step& step, const std::vector<Job>& jobs) {
   int64_t work = 0;
   std::vector<size_t> sparse;
@@ -101,19 +117,18 @@ int64_t Apply(const Step& step, const std::vector<Job>& jobs) {
   // Waking a thread costs more than a small step does.
   const int threads = static_cast<int>(std::min<int64_t>(step.threads, work / kTaskElements / 2));
 
-  std::vector<Parts> parts(jobs.size());
-  ParallelFor(threads, sparse.size(), [&](int64_t i) {
-    const Job& job = jobs[sparse[i]];
-    Cut(job.storage, std::get<Ids>(job.selection), threads, parts[sparse[i]]);
-  });
+  std::vector<Batch> batches(jobs.size());
+  ParallelFor(threads, sparse.size(),
+              [&](int64_t i) { Cut(jobs[sparse[i]], threads, batches[sparse[i]]); });
 
-  const std::vector<Task> tasks = Tasks(jobs, parts);
+  const std::vector<Task> tasks = Tasks(jobs, batches);
   const Isa isa = BestIsa();
   std::atomic<int64_t> skipped{0};
   ParallelFor(threads, tasks.size(), [&](int64_t i) {
     const Job& job = jobs[tasks[i].job];
     const auto run = job.storage.precise ? Run<double> : Run<float>;
-    if (const int64_t count = run(step, job, parts[tasks[i].job], tasks[i], isa)) skipped += count;
+    if (const int64_t count = run(step, job, batches[tasks[i].job], tasks[i], isa))
+      skipped += count;
   });
   return skipped;
 }

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "custom_ops/optimizers/grouping.h"
+#include "custom_ops/optimizers/bags.h"
 #include "custom_ops/optimizers/ledger.h"
 #include "custom_ops/optimizers/narrow.h"
 #include "custom_ops/optimizers/row.h"
@@ -41,11 +41,15 @@ using Selection = std::variant<Range, Ids>;
 struct Gradient {
   const void* rows;  // One for each row of the variable, or for each id.
 };
+struct PooledGradient {
+  const void* rows;  // One for each bag, which its ids share by their weights.
+  Bags bags;
+};
 struct CatchUp {};  // Nowhere.
 struct LookUp {     // Nowhere, and the weights of each id are copied out.
   void* rows;
 };
-using Source = std::variant<Gradient, CatchUp, LookUp>;
+using Source = std::variant<Gradient, PooledGradient, CatchUp, LookUp>;
 
 // What a step does to one variable. The caller vouches for every size.
 struct Job {
@@ -56,12 +60,15 @@ struct Job {
 };
 
 struct Step {
-  const Rule* rule = nullptr;          // Only a `Gradient` needs one.
+  const Rule* rule = nullptr;          // Only a gradient needs one.
   const double* parameters = nullptr;  // In the order of the rule's.
   int64_t number = 0;                  // Seeds stochastic rounding.
   bool skip_nonfinite = false;
   int threads = 1;
 };
+
+// Asks for huge pages, before rows are visited at random.
+void PrepareMemory(const Storage& storage);
 
 // Returns the number of rows skipped. If an id is out of range, throws before writing anything.
 int64_t Apply(const Step& step, const std::vector<Job>& jobs);

@@ -9,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "custom_ops/optimizers/pool.h"
 #include "custom_ops/runtime/check.h"
 
 namespace tso {
@@ -244,6 +245,42 @@ void EveryKind(int64_t rows, int64_t width, int64_t batch, std::initializer_list
                            threads);
 }
 
+// Pools ragged, weighted bags with padding, and takes the pooled rows as their own gradient.
+void BagsMatchReference(int64_t width, int threads) {
+  constexpr int64_t kRows = 50, kBags = 1500;
+  std::minstd_rand random;
+  std::vector<int64_t> splits{0}, ids;
+  std::vector<float> weights, table(kRows * width), momentum(table.size()), pooled(kBags * width);
+  for (float& w : table) w = static_cast<float>(random() % 9);
+  while (splits.size() <= kBags) splits.push_back(splits.back() + random() % 9);
+  for (int64_t i = 0; i < splits.back(); ++i) {
+    ids.push_back(random() % kRows);
+    weights.push_back(static_cast<float>(random() % 3));
+  }
+  ids.shrink_to_fit(), weights.shrink_to_fit(), splits.shrink_to_fit();
+  std::vector<float> expected(pooled.size()), stepped = table;
+  const auto each = [&](const auto& body) {
+    for (int64_t bag = 0; bag < kBags; ++bag) {
+      for (int64_t i = splits[bag]; i < splits[bag + 1]; ++i) {
+        for (int64_t k = 0; k < width && ids[i] != 0; ++k) {
+          body(bag * width + k, ids[i] * width + k, weights[i]);
+        }
+      }
+    }
+  };
+  each([&](int64_t bag, int64_t row, float weight) { expected[bag] += weight * table[row]; });
+  each([&](int64_t bag, int64_t row, float weight) {
+    stepped[row] -= kRate * weight * expected[bag];
+  });
+
+  const Storage storage{&kName, kRows, width, false, {{table.data()}, {momentum.data()}}, 2};
+  const Bags bags{{ids.data(), splits.back()}, kBags, 0, splits.data(), weights.data(), true};
+  Pool({{&kName, storage, bags, Combiner::kSum, pooled.data(), width}}, threads);
+  Apply({&TestRule<false>(), kScalars, 0, false, threads},
+        {{storage, bags.ids, PooledGradient{pooled.data(), bags}}});
+  Require(pooled == expected && table == stepped, "Bags of width ", width, " are wrong.");
+}
+
 // Large enough for the driver to use four threads.
 const Case kLarge{2000, 3, 6000};
 
@@ -283,6 +320,7 @@ int main() {
   tso::EveryKind(500, 1, 4000, {1, 8});
   tso::EveryKind(130, 1025, -1, {2});
   tso::MatchesReference<float>({3000, 3, 11000}, {1, 2, 3, 4, 5, 6, 7, 8});
+  for (const int64_t width : {1, 7, 32, 65}) tso::BagsMatchReference(width, 3);
   tso::BadIdsWriteNothing();
   tso::CallersLoseNothing();
   std::puts("passed");

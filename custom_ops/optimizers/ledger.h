@@ -44,29 +44,27 @@ struct Ledger {
     return history + (step & (length - 1)) * (kSums + node_count);
   }
 
-  // Brings a row up to the clock. `sum` is scratch space of twice its width.
+  // Brings a row up to the clock. `scratch` is twice its width.
   template <class T>
-  void CatchUp(int64_t id, const Row<T>& row, T* sum) const {
-    const uint64_t now = *clock, gap = (now - static_cast<uint64_t>(stamps[id])) & (length - 1);
+  void CatchUp(int64_t id, const Row<T>& row, T* scratch) const {
+    const uint64_t gap = Gap(id);
     if (gap == 0) return;
     stamps[id] = *clock;
-    const int64_t width = row.width;
-    T* const w = row.w;
-    const double* const entry = Entry(now - gap);
-    const double log_decay = Entry(now)[kDecayThen];
-    const auto since = [=](double then) {
-      return then == log_decay ? 1 : std::exp(log_decay - then);
-    };
-    if (entry[kDecayThen] != log_decay) {
-      const T decay = since(entry[kDecayThen]);
-      for (int64_t i = 0; i < width; ++i) w[i] *= decay;
-    }
-    if (mover >= 0) Coast(row, entry + kSums, since(entry[kDecayAtSums]), sum);
+    Move(gap, row, row.w, scratch);
     for (int s = 0; s < slot_count; ++s) {
       const T factor = powers[s][gap % kFine] * powers[s][kFine + gap / kFine];
       T* const slot = row.slot[s];
-      for (int64_t i = 0; i < width; ++i) slot[i] *= factor;
+      for (int64_t i = 0, width = row.width; i < width; ++i) slot[i] *= factor;
     }
+  }
+
+  // The weights that `CatchUp` would give, with the row left as it is. `scratch` is thrice as wide.
+  template <class T>
+  const T* Peek(int64_t id, const Row<T>& row, T* scratch) const {
+    const uint64_t gap = Gap(id);
+    if (gap == 0) return row.w;
+    Move(gap, row, scratch, scratch + row.width);
+    return scratch;
   }
 
   // Records a step.
@@ -94,25 +92,46 @@ struct Ledger {
   }
 
  private:
+  uint64_t Gap(int64_t id) const {
+    return (static_cast<uint64_t>(*clock) - static_cast<uint64_t>(stamps[id])) & (length - 1);
+  }
+
+  // Decays and coasts the weights, into `moved`, which may be where they are.
   template <class T>
-  void Coast(const Row<T>& row, const double* sums, double decay, T* __restrict sum) const {
+  void Move(uint64_t gap, const Row<T>& row, T* moved, T* scratch) const {
     const int64_t width = row.width;
-    T* __restrict const w = row.w;
-    const T* __restrict const m = row.slot[mover];
-    if (scale < 0) {
-      const T weight = sums[0] * decay;
-      for (int64_t i = 0; i < width; ++i) w[i] += weight * m[i];
+    const double* const entry = Entry(*clock - gap);
+    const double log_decay = Entry(*clock)[kDecayThen];
+    const auto since = [=](double then) {
+      return then == log_decay ? 1 : std::exp(log_decay - then);
+    };
+    const T decay = since(entry[kDecayThen]);
+    const T* const w = row.w;
+    if (mover < 0) {
+      for (int64_t i = 0; i < width; ++i) moved[i] = w[i] * decay;
       return;
     }
-    const T* __restrict const v = row.slot[scale];
-    T* __restrict const root = sum + width;
+    const T* const m = row.slot[mover];
+    const double later_decay = since(entry[kDecayAtSums]);
+    const double* const sums = entry + kSums;
+    if (scale < 0) {
+      const T weight = sums[0] * later_decay;
+      TSO_INDEPENDENT
+      for (int64_t i = 0; i < width; ++i) moved[i] = w[i] * decay + weight * m[i];
+      return;
+    }
+    const T* const v = row.slot[scale];
+    T *const sum = scratch, *const root = scratch + width;
     const T floor = epsilon;
+    TSO_INDEPENDENT
     for (int64_t i = 0; i < width; ++i) root[i] = std::sqrt(v[i]), sum[i] = 0;
     for (int64_t k = 0; k < node_count; ++k) {
-      const T weight = sums[k] * decay, node = nodes[k];
+      const T weight = sums[k] * later_decay, node = nodes[k];
+      TSO_INDEPENDENT
       for (int64_t i = 0; i < width; ++i) sum[i] += weight * m[i] / (root[i] * node + floor);
     }
-    for (int64_t i = 0; i < width; ++i) w[i] += sum[i];
+    TSO_INDEPENDENT
+    for (int64_t i = 0; i < width; ++i) moved[i] = w[i] * decay + sum[i];
   }
 };
 

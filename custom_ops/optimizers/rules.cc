@@ -89,6 +89,7 @@ const Rule& FindRule(const std::string& name) {
       Make<PowerAdam>("power_adam", "ee"),
       Make<VariationalSgd>("variational_sgd", "ee"),
       Make<Floor>("floor", "ee"),
+      Make<RowwiseFloor>("floor_rowwise", "r"),
   };
   for (const Rule& rule : rules) {
     if (name == rule.name) return rule;

@@ -6,13 +6,12 @@
 #include <limits>
 
 #include "custom_ops/optimizers/driver.h"
+#include "custom_ops/optimizers/prefetch.h"
 
 namespace tso {
 
-// Tuned on `python -m benchmarks shapes`.
-constexpr int64_t kLine = 64;
-constexpr int64_t kLinesAhead = 96;     // Cache lines requested ahead of the row in hand.
 constexpr int64_t kRunElements = 1024;  // A dense run that stays in the first-level cache.
+constexpr int64_t kBagsAhead = 8;       // The bags' gradients are no further than the last level.
 
 // What a thread keeps between steps, so that a step allocates little.
 template <class T>
@@ -63,12 +62,13 @@ class Worker {
   }
 
   template <class From>
-  void Sparse(const From& source, const Occurrence* occurrences, int64_t size) {
+  void Sparse(const From& source, const Occurrence* occurrences, int64_t size,
+              const uint32_t* bag_of) {
+    bag_of_ = bag_of;
     groups_.Find(occurrences, size);
     const int64_t width = storage_.width, count = groups_.count;
     const int64_t* const ids = groups_.ids.data();
-    const int64_t lines = (width * sizeof(T) + kLine - 1) / kLine;
-    ahead_ = std::clamp<int64_t>(kLinesAhead / (lines * storage_.array_count), 1, 32);
+    ahead_ = RowsAhead(width * sizeof(T), storage_.array_count);
     for (int64_t i = 0; i < std::min(ahead_, count); ++i) FetchRow(ids[i]);
     for (int64_t i = 0, at = 0; i < count; at = groups_.ends[i++]) {
       if (i + ahead_ < count) FetchRow(ids[i + ahead_]);
@@ -99,6 +99,30 @@ class Worker {
     Update(id, id * width, g);
   }
 
+  void Serve(const PooledGradient& source, int64_t id, int64_t at, int64_t end, int64_t size) {
+    if (id == 0 && source.bags.skips_zero) return;
+    const uint32_t* const positions = groups_.positions.data();
+    const T* const weights = static_cast<const T*>(source.bags.weights);
+    const int64_t width = row_.width;
+    const auto of_bag = [&](int64_t i) {
+      return static_cast<const T*>(source.rows) + bag_of_[positions[i]] * width;
+    };
+    const T* g = nullptr;
+    for (T* const sum = buffer_; at < end; ++at) {
+      if (at + kBagsAhead < size) Fetch<0>(of_bag(at + kBagsAhead), width * sizeof(T));
+      const T* const more = of_bag(at);
+      const T weight = weights ? weights[positions[at]] : 1;
+      if (g) {
+        TSO_INDEPENDENT
+        for (int64_t k = 0; k < width; ++k) sum[k] = g[k] + weight * more[k];
+      } else if (weights) {
+        for (int64_t k = 0; k < width; ++k) sum[k] = weight * more[k];
+      }
+      g = g || weights ? sum : more;
+    }
+    Update(id, id * width, g);
+  }
+
   // The row of the batch for occurrence `at`. It also asks for a later one.
   template <int kWrite, class Element>
   Element* RowAt(Element* rows, int64_t at, int64_t size) const {
@@ -106,17 +130,6 @@ class Worker {
     const int64_t width = row_.width;
     if (at + ahead_ < size) Fetch<kWrite>(rows + positions[at + ahead_] * width, width * sizeof(T));
     return rows + positions[at] * width;
-  }
-
-  // Forced inline: GCC takes a function that only prefetches for pure, and drops calls to it.
-  template <int kWrite>
-  __attribute__((always_inline)) static void Fetch(const void* start, int64_t bytes) {
-    // The hardware follows a long row by itself.
-    const uintptr_t first = reinterpret_cast<uintptr_t>(start);
-    const uintptr_t end = first + std::min<int64_t>(bytes, 16 * kLine);
-    for (uintptr_t line = first & -kLine; line < end; line += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), kWrite);
-    }
   }
 
   __attribute__((always_inline)) void FetchRow(int64_t id) const {
@@ -200,6 +213,7 @@ class Worker {
   int64_t row_bytes_[1 + kMaxSlots] = {};
   int64_t room_, ahead_ = 0, skipped_ = 0;
   T* buffer_;
+  const uint32_t* bag_of_ = nullptr;  // By position.
 };
 
 }  // namespace tso

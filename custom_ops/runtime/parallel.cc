@@ -19,7 +19,7 @@ namespace {
 // Long enough to bridge the phases of one op, short enough to leave the cores to TensorFlow.
 constexpr auto kSpin = std::chrono::microseconds(60);
 
-struct Job {
+struct Loop {
   const std::function<void(int64_t)>* task;
   int64_t count;
   int seats;  // Helpers that may still join; guarded by the pool's mutex.
@@ -41,9 +41,9 @@ struct Job {
   }
 };
 
-class Pool {
+class Helpers {
  public:
-  void Run(const std::shared_ptr<Job>& job) {
+  void Run(const std::shared_ptr<Loop>& job) {
     {
       std::lock_guard<std::mutex> lock(mutex_);
       for (; helpers_ < job->seats; ++helpers_) std::thread([this] { Help(); }).detach();
@@ -60,7 +60,7 @@ class Pool {
   }
 
  private:
-  std::shared_ptr<Job> Join() {
+  std::shared_ptr<Loop> Join() {
     for (const auto& job : jobs_) {
       if (job->seats > 0 && job->next.load(std::memory_order_relaxed) < job->count) {
         --job->seats;
@@ -72,7 +72,7 @@ class Pool {
 
   void Help() {
     for (;;) {
-      std::shared_ptr<Job> job;
+      std::shared_ptr<Loop> job;
       uint64_t seen;
       {
         std::unique_lock<std::mutex> lock(mutex_);
@@ -91,7 +91,7 @@ class Pool {
 
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::vector<std::shared_ptr<Job>> jobs_;
+  std::vector<std::shared_ptr<Loop>> jobs_;
   std::atomic<uint64_t> posted_{0};
   int helpers_ = 0;
 };
@@ -109,8 +109,8 @@ void ParallelFor(int threads, int64_t count, const std::function<void(int64_t)>&
     return;
   }
   // Never destroyed: its threads sleep on it until the process ends.
-  static Pool* const pool = new Pool;
-  const auto job = std::make_shared<Job>();
+  static Helpers* const pool = new Helpers;
+  const auto job = std::make_shared<Loop>();
   job->task = &task;
   job->count = count;
   job->seats = static_cast<int>(std::min<int64_t>(threads, count)) - 1;

@@ -106,6 +106,26 @@ def test_noise(noise, monkeypatch):
     check(Adam(), monkeypatch, getattr(tso.callbacks, noise)())
 
 
+@pytest.mark.parametrize("kind", ["dense", "ragged", "sparse"])
+def test_pooling_and_the_sampled_softmax(kind, monkeypatch):
+    monkeypatch.setenv("TF_SPARSE_OPTIM_NATIVE", "0")
+    table = tso.layers.EmbeddingBag(ROWS, 4, mask_zero=True, combiner="sqrtn")
+    softmax = tso.layers.SampledSoftmax(table, 3, np.ones(ROWS))
+    softmax.build()
+    make = {"dense": tf.identity, "ragged": tf.RaggedTensor.from_tensor}.get(
+        kind, tf.sparse.from_dense
+    )
+    ids, weights = make(tf.constant([[1, 2]], tf.int64)), make(tf.ones([1, 2]))
+
+    @tf.function(autograph=False)
+    def gradients():
+        with tf.GradientTape() as tape:
+            loss = softmax(table(ids, weights), tf.constant([1]))
+        return tape.gradient(loss, table.trainable_variables)
+
+    assert host_only(gradients) == set()
+
+
 def test_crossbar_layers(monkeypatch):
     monkeypatch.setenv("TF_SPARSE_OPTIM_NATIVE", "0")
     device = tso.puma.Device(program_noise=0.1, read_noise=0.1, stuck_on=0.1)

@@ -9,7 +9,7 @@ from tests.distribute.training import CASES, FITS, Run, assert_as_on_one_device,
 from tf_sparse_optim._host.keras_api import raw
 
 
-@cases("loss_scaling", CASES)
+@cases("loss_scaling exact_bags", CASES)
 def test_a_custom_loop_equals_one_device(strategy, name):
     replicas = Run(name, strategy).loop().results()
     assert len(replicas) == 2

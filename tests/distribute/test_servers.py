@@ -163,6 +163,23 @@ def test_what_needs_a_whole_table_refuses_a_shard(chief, what, cure):
         chief(attempt, what)
 
 
+def change_the_momentum():
+    with coordinator().strategy.scope():
+        layer, optimizer = tso.layers.Embedding(4, 2), ours.SparseSGD(momentum=0.5, exact=True)
+        layer.build()
+        optimizer.build(layer.trainable_weights)
+    optimizer.momentum = 0.9
+    pairs = [
+        (tf.IndexedSlices(tf.ones([1, 2]), tf.constant([0])), v) for v in layer.trainable_weights
+    ]
+    tf.function(lambda: coordinator().strategy.run(optimizer.apply_gradients, (pairs,)))()
+
+
+def test_exact_mode_refuses_a_change_of_momentum(chief):
+    with pytest.raises(tasks.TaskError, match="ValueError: .*cannot follow a change"):
+        chief(change_the_momentum)
+
+
 def trace_for_two_gpus():
     """Tracing needs no GPU: it is enough that the strategy has counted two on each worker."""
     strategy = coordinator().strategy

@@ -51,6 +51,22 @@ def exact():
     return optimizer
 
 
+class Pooling(tso.layers.EmbeddingBag):
+    """Makes each id a bag, with padding beside it."""
+
+    def __init__(self, rows, width, **kwargs):
+        super().__init__(rows, width, mask_zero=True, combiner="sqrtn", **kwargs)
+
+    def call(self, ids):
+        return super().call(tf.stack([ids, ids, 0 * ids], axis=-1))
+
+    def compute_output_shape(self, shape):
+        return (*shape, self.output_dim)
+
+    def compute_output_spec(self, ids):
+        return keras.KerasTensor(self.compute_output_shape(ids.shape))
+
+
 def gradient_noise():
     return tso.callbacks.GradientNoise(seed=1)
 
@@ -71,6 +87,8 @@ CASES = {
     "bfloat16": Case(lambda: adam(slot_dtype="bfloat16"), by_place=True, tolerance=1e-3),
     "exact": Case(exact),
     "exact_tensorflow_path": Case(exact, native=False),
+    "bags": Case(lambda: ours.SparseAdam(0.05), table=Pooling),
+    "exact_bags": Case(exact, table=Pooling),
     "ema": Case(lambda: adam(use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3)),
     "accumulation": Case(lambda: adam(gradient_accumulation_steps=2)),
     "average_of_lookahead": Case(lambda: ours.MovingAverage(ours.Lookahead(adam(), 3), 0.5)),

@@ -10,7 +10,10 @@ import pytest
 from tests.support import ROOT
 
 SOURCES = [
-    *(ROOT / f"custom_ops/optimizers/{name}.cc" for name in ("driver_test", "driver", "grouping")),
+    *(
+        ROOT / f"custom_ops/optimizers/{name}.cc"
+        for name in ("driver_test", "driver", "grouping", "pool")
+    ),
     *sorted(ROOT.glob("custom_ops/runtime/*.cc")),
 ]
 

@@ -13,8 +13,8 @@ PACKAGE = ROOT / "tf_sparse_optim"
 BELOW = {"_host": set(), "native": {"_host"}, "ops": {"_host", "native"}}
 BELOW["_table"] = BELOW["solvers"] = BELOW["ops"] | {"ops"}
 BELOW["optimizers"] = BELOW["layers"] = BELOW["_table"] | {"_table"}
-BELOW["puma"] = BELOW["optimizers"] | {"layers", "optimizers"}
-BELOW["callbacks"] = BELOW["puma"] | {"puma"}
+BELOW["puma"] = BELOW["tables"] = BELOW["optimizers"] | {"layers", "optimizers"}
+BELOW["callbacks"] = BELOW["puma"] | {"puma", "tables"}
 
 
 def imported_by(file):

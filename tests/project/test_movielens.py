@@ -1,5 +1,6 @@
 """The examples and the claims that rest on the real ratings."""
 
+import importlib.util
 import re
 
 import pytest
@@ -34,3 +35,18 @@ def test_exact_mode_ends_at_the_dense_weights(monkeypatch):
     found = accuracy.distances("AdamW", weight_decay=0.1)
     assert found["exact"][0] < 1e-3 and found["exact"][1] < 1e-4
     assert found["lazy"][0] > 0.1
+
+
+@pytest.mark.extended
+def test_pooled_ranking_is_as_good_as_with_stock_layers():
+    flags = ["--keras_rs"] if importlib.util.find_spec("keras_rs") else []
+    report = run_python("-m", "examples.ranking", "--rows=9067", "--epochs=1", *flags).stdout
+    mean, stock, *ours = map(float, re.findall(r"  (\d\.\d{3})\b", report))
+    assert len(ours) == 2 + len(flags) and max(ours) < stock + 0.01 < mean - 0.1
+
+
+@pytest.mark.extended
+def test_sampled_retrieval_is_about_as_good_as_the_full_softmax():
+    report = run_python("-m", "examples.retrieval", "--epochs=1").stdout
+    popular, full, sampled = map(float, re.findall(r"  (\d\.\d{3})\b", report))
+    assert sampled > max(0.9 * full, popular)

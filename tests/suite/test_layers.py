@@ -26,9 +26,30 @@ def multiplying(layer, **more):
     return keras.Sequential([keras.Input([2]), layer(1, kernel_initializer=draw, **more)])
 
 
+def pooling(pool):
+    draw = keras.initializers.RandomNormal(stddev=0.3, seed=1)
+    ids = keras.Input([2], dtype="int32")
+    return keras.Model(ids, keras.layers.Dense(1, kernel_initializer=draw)(pool(ids, draw)))
+
+
+def stock_mean(ids, draw):
+    return keras.layers.GlobalAveragePooling1D()(keras.layers.Embedding(30, 4, draw)(ids))
+
+
+def bag(ids, draw):
+    return tso.layers.EmbeddingBag(30, 4, draw, combiner="mean")(ids)
+
+
+def collection(ids, draw):
+    feature = tso.layers.Feature(tso.layers.Embedding(30, 4, draw), "mean")
+    return tso.layers.EmbeddingCollection({"ids": feature}, concatenate=True)({"ids": ids})
+
+
 # A model with our layer, and its stock twin.
 TWINS = {
     "Embedding": (lambda: recommender(layer=tso.layers.Embedding), recommender),
+    "EmbeddingBag": (lambda: pooling(bag), lambda: pooling(stock_mean)),
+    "EmbeddingCollection": (lambda: pooling(collection), lambda: pooling(stock_mean)),
     "Dense": (
         lambda: multiplying(tso.puma.Dense, crossbar=FINE),
         lambda: multiplying(keras.layers.Dense),
@@ -43,7 +64,7 @@ TWINS = {
 class LayerTest(TestCase):
     def test_every_public_layer_is_here(self):
         found = [public_classes(module, keras.layers.Layer) for module in (tso.layers, tso.puma)]
-        self.assertEqual(set.union(*found), set(TWINS))
+        self.assertEqual(set.union(*found), {*TWINS, "SampledSoftmax"})
 
     @each_mode(TWINS)
     def test_trains_as_its_stock_twin(self, name, mode):
@@ -66,6 +87,19 @@ class LayerTest(TestCase):
         self.assertNotIn(b"Tso", tf.io.read_file(f"{folder}/export/saved_model.pb").numpy())
         exported = tf.saved_model.load(f"{folder}/export")
         self.assertAllClose(exported.serve(x), expected)
+
+    @each_mode(["SampledSoftmax"])
+    def test_a_sampled_softmax_trains_alike_in_each_mode(self, _, mode):
+        def tied(ids, draw):
+            table = tso.layers.EmbeddingBag(30, 4, draw)
+            losses = tso.layers.SampledSoftmax(table, 5, seed=1)(table(ids), ids[:, 0])
+            return keras.layers.Reshape([1])(losses)
+
+        self.train(twin := pooling(tied), create("SparseSGD", {}), "eager")
+        expected = self.weights(twin)
+        with self.running(mode):
+            self.train(model := pooling(tied), create("SparseSGD", {}), mode)
+            self.assertAllClose(self.weights(model), expected, atol=1e-5)
 
     def test_both_paths_calibrate_a_chip_alike(self):
         """On the TensorFlow path oneDNN used to crash the process, in TensorFlow 2.16 and 2.19."""

@@ -47,10 +47,19 @@ class _Books(NamedTuple):
     stamps: tf.Variable
     clock: tf.Variable  # Steps since all rows were last caught up.
     history: tf.Variable
+    # These two are variables so that traces can follow a change of hyperparameters.
     rates: tf.Variable  # Epsilon, then each slot's rate.
-    terms: (
-        tf.Variable
-    )  # The nodes, then the terms. These two are variables so that they can change.
+    terms: tf.Variable  # The nodes, then the terms.
+
+
+BOOKS = len(_Books._fields)
+
+
+def _tuned(coasting: Coasting) -> list[np.ndarray]:
+    """A fresh history, the rates and the terms."""
+    nodes, terms = coasting.quadrature
+    rates = np.array([coasting.epsilon, *coasting.rates], np.float64)
+    return [np.zeros((HISTORY, _SUMS + len(nodes))), rates, np.vstack([nodes, terms])]
 
 
 class Ledger:
@@ -64,24 +73,27 @@ class Ledger:
                 tf.Variable(lambda shape=shape: tf.zeros(shape, tf.int64), trainable=False)
                 for shape in ([self._rows], [])
             ]
-            shapes = [HISTORY, None], [1 + len(slots)], [None, None]
-            tuned = zip(self._tuned(), shapes)
+            # A worker crashes on the handle of a server's variable whose shape is not known.
+            free = [HISTORY, None], None, [None, None]
+            tuned = zip(_tuned(coasting), [None] * 3 if on_server(table) else free)
             self._all_books = counters + [tf.Variable(v, False, shape=shape) for v, shape in tuned]
-
-    def _tuned(self) -> list[np.ndarray]:
-        nodes, terms = self._coasting.quadrature
-        rates = np.array([self._coasting.epsilon, *self._coasting.rates], np.float64)
-        return [np.zeros((HISTORY, _SUMS + len(nodes))), rates, np.vstack([nodes, terms])]
 
     def tune(self, coasting: Coasting) -> None:
         """For the steps to come, whose hyperparameters may be others."""
-        if coasting != self._coasting:
-            self.settle()
-            self._coasting = coasting
-            with tf.init_scope():
-                for variable, value in zip(self._all_books[2:], self._tuned()):
-                    for copy in copies(variable):
-                        assign(copy, value)
+        if coasting == self._coasting:
+            return
+        changes = list(zip(self._all_books[2:], _tuned(coasting)))
+        if not all(variable.shape.is_compatible_with(value.shape) for variable, value in changes):
+            raise ValueError(
+                "On parameter servers, exact mode cannot follow a change of the momentum or the "
+                "betas. Make a new optimizer, and restore a checkpoint into it."
+            )
+        self.settle()
+        self._coasting = coasting
+        with tf.init_scope():
+            for variable, value in changes:
+                for copy in copies(variable):
+                    assign(copy, value)
 
     def _arrays(self) -> list[tf.Variable]:
         return [local(variable) for variable in self._table_and_slots]
@@ -89,9 +101,16 @@ class Ledger:
     def _books(self) -> _Books:
         return _Books(*map(local, self._all_books))
 
+    def handles(self) -> list[tf.Tensor]:
+        return [variable.handle for variable in (*self._arrays(), *self._books())]
+
+    def layout(self) -> tuple[int, int, int]:
+        """How many slots there are, and which are the coasting's `mover` and `scale`."""
+        return len(self._coasting.rates), self._coasting.mover, self._coasting.scale
+
     def _native_arguments(self, ids: tf.Tensor | None) -> dict[str, Any]:
         return {
-            "state": [variable.handle for variable in (*self._arrays(), *self._books())],
+            "state": self.handles(),
             "ids": [] if ids is None else [tf.cast(ids, tf.int64)],
             "table": self._name,
             "mover": self._coasting.mover,
@@ -134,7 +153,8 @@ class Ledger:
         elif tf.executing_eagerly():
             # In one call, which Ctrl-C cannot stop between a row and its stamp.
             specs = [tf.TensorSpec([None], tf.int64)] * len(given)
-            with tf.init_scope():
+            # A server could not run it, as it does not know the one that has the lock.
+            with tf.init_scope(), tf.device(None if on_server(stamps) else stamps.device):
                 if (key := (id(stamps), ids is None)) not in self._traced:
                     function = tf.function(self._catch_up_with_tensorflow, autograph=False)
                     self._traced[key] = function.get_concrete_function(*specs)

@@ -3,16 +3,19 @@
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.sharding import is_sharded, parts
-from tf_sparse_optim._host.distribute.variables import replicas
+from tf_sparse_optim._host.distribute.variables import local, replicas
 from tf_sparse_optim._host.keras_api import Variable, raw, substitute
 from tf_sparse_optim._host.patches.access import unannounced
 from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.ops._rows import end_sparse_access
 
 
 def look_up(variable: Variable, ids: tf.Tensor) -> tf.Tensor:
     """Catches up a vector of ids in place, which leaves the optimizer's step nothing to make up."""
     if (given := substitute(variable)) is not None:
         return tf.gather(given, ids)
+    if raw(variable) is None:  # Keras 3 has yet to fill it, and only infers shapes.
+        return tf.gather(variable, ids)
     start, caught_up = 0, None
     for part in parts(variable):
         Table.expect_lookups(part)
@@ -31,5 +34,9 @@ def look_up(variable: Variable, ids: tf.Tensor) -> tf.Tensor:
             ledger.catch_up(ids)
         start += part.shape[0]
     with unannounced():
-        rows = tf.nn.embedding_lookup(raw(variable), ids)
+        if is_shared := not is_sharded(variable) and Table.of(variable).is_read_whole:
+            end_sparse_access(local(variable))
+        rows = tf.nn.embedding_lookup(
+            tf.identity(raw(variable)) if is_shared else raw(variable), ids
+        )
     return rows if caught_up is None else rows - tf.stop_gradient(rows) + caught_up

@@ -16,8 +16,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute.variables import copies, key_of, local, on_each_replica
+from tf_sparse_optim._host.distribute.variables import (
+    copies,
+    key_of,
+    local,
+    on_each_replica,
+    on_server,
+)
 from tf_sparse_optim._host.export import exporting, forbid_export
+from tf_sparse_optim._host.gathering import is_recorded
 from tf_sparse_optim._host.keras_api import Variable, path_of, raw
 from tf_sparse_optim._host.patches import stack
 from tf_sparse_optim._host.patches.access import listen
@@ -27,7 +34,7 @@ from tf_sparse_optim._host.tracing import outermost_graph
 from tf_sparse_optim._table.follower import Follower
 from tf_sparse_optim._table.ledger import Ledger
 from tf_sparse_optim.ops._duplicates import rows_of
-from tf_sparse_optim.ops._rows import Rows
+from tf_sparse_optim.ops._rows import Rows, end_sparse_access
 
 _TABLE, _LOOKED_UP = "tf_sparse_optim_table", "tf_sparse_optim_looked_up"
 _SWEEPS_BEFORE_WARNING = 4
@@ -46,12 +53,16 @@ class Table:
 
     Attributes:
         is_looked_up: Whether lookups come here, and so can see caught-up rows.
+        when_looked_up: Called if that becomes true later.
         is_read_by_dataset: Whether `tf.data` has traced a read. It runs no Python before a call.
     """
 
     def __init__(self, variable: Variable) -> None:
         self.name = path_of(variable)
         self.is_looked_up = self.is_read_by_dataset = False
+        self.when_looked_up: weakref.WeakMethod[Callable[[Variable], None]] | None = None
+        self._traces_that_read_all: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        self._is_on_a_tape = False
         self._variable = weakref.ref(raw(variable))
         self._followers: weakref.WeakKeyDictionary[Follower, bool] = weakref.WeakKeyDictionary()
         self._ledger: Ledger | None = None
@@ -70,6 +81,8 @@ class Table:
         if _LOOKED_UP in vars(variable) and not table.is_looked_up:
             table.is_looked_up = True
             table._listen()
+            if table.when_looked_up and (tell := table.when_looked_up()):
+                tell(variable)
         return table
 
     @staticmethod
@@ -82,10 +95,21 @@ class Table:
     def variable(self) -> tf.Variable:
         return self._variable()
 
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether this step may hold the whole buffer, which a read by rows would then copy."""
+        graph = outermost_graph()
+        return self._is_on_a_tape if graph is None else graph in self._traces_that_read_all
+
+    @property
+    def has_ledger(self) -> bool:
+        return self._ledger is not None
+
     # Our own accesses.
 
     def before_write(self, rows: Rows, writer: Follower | None = None) -> None:
         """Call it before an op that writes these rows. All followers but `writer` are told."""
+        self._is_on_a_tape = False
         if self._ledger is not None:
             self._catch_up(rows)
         self._serve_later_subscribers(writes=True)
@@ -225,11 +249,27 @@ class Table:
             self._catch_up(rows)
         if rows.is_all and self._ledger is not None and not (is_eager or exporting()):
             before_each_call(lambda: self._settle_for_a_call(_WHOLE_READ), key=self)
+        if self.is_looked_up and ids is None and not writes:
+            self._share_the_buffer()
         if writes:
             self._serve_later_subscribers(writes=True)
         for follower in followers:
             with uninterrupted():
                 follower.before_write(variable, rows)
+
+    def _share_the_buffer(self) -> None:
+        """Lets a step read all of it, as `keras.ops.take` does, without a copy."""
+        if (
+            on_server(self.variable)
+            or exporting()
+            or (tf.executing_eagerly() and not is_recorded())
+        ):
+            return
+        end_sparse_access(local(self.variable))
+        if (graph := outermost_graph()) is None:
+            self._is_on_a_tape = True
+        else:
+            self._traces_that_read_all.add(graph)
 
     def _hear_of_slot(self, of: weakref.ref[Follower], writes: bool, ids: tf.Tensor | None) -> None:
         follower, variable = of(), self.variable

@@ -18,9 +18,12 @@ namespace {
 using tensorflow::Tensor;
 using tensorflow::Var;
 
+enum class Access : int { kDense, kSparse, kRead };
+
 struct Locked {
   std::vector<tensorflow::core::RefCountPtr<Var>> variables;
-  std::vector<tensorflow::mutex_lock> locks;  // Last, so that they are released first.
+  std::vector<tensorflow::mutex_lock> locks;  // After those, so that they are released first.
+  std::vector<tensorflow::tf_shared_lock> shared_locks;
 };
 
 absl::Status Unshare(tensorflow::OpKernelContext* context, Tensor& buffer) {
@@ -35,7 +38,7 @@ absl::Status Unshare(tensorflow::OpKernelContext* context, Tensor& buffer) {
   return absl::OkStatus();
 }
 
-absl::Status Lock(tensorflow::OpKernelContext* context, int count, bool sparse, Locked& locked,
+absl::Status Lock(tensorflow::OpKernelContext* context, int count, Access access, Locked& locked,
                   TF_Tensor** buffers) {
   std::vector<decltype(locked.variables[0]->mu())> mutexes;
   for (int i = 0; i < count; ++i) {
@@ -49,15 +52,23 @@ absl::Status Lock(tensorflow::OpKernelContext* context, int count, bool sparse, 
   std::sort(mutexes.begin(), mutexes.end());
   mutexes.erase(std::unique(mutexes.begin(), mutexes.end()), mutexes.end());
   locked.locks.reserve(mutexes.size());
-  for (auto* mutex : mutexes) locked.locks.emplace_back(*mutex);
+  locked.shared_locks.reserve(mutexes.size());
+  for (auto* mutex : mutexes) {
+    if (access == Access::kRead) {
+      locked.shared_locks.emplace_back(*mutex);
+    } else {
+      locked.locks.emplace_back(*mutex);
+    }
+  }
 
   // All are unshared first, since a buffer that is handed out counts as shared.
   for (const auto& variable : locked.variables) {
     if (!variable->is_initialized) {
       return absl::FailedPreconditionError("A variable is not initialized.");
     }
+    if (access == Access::kRead) continue;
     TF_RETURN_IF_ERROR(Unshare(context, *variable->tensor()));
-    if (sparse) variable->copy_on_read_mode.store(true);
+    if (access == Access::kSparse) variable->copy_on_read_mode.store(true);
   }
   absl::Status status;
   for (int i = 0; i < count && status.ok(); ++i) {
@@ -68,10 +79,10 @@ absl::Status Lock(tensorflow::OpKernelContext* context, int count, bool sparse, 
 
 }  // namespace
 
-extern "C" void* tso_lock_variables(tensorflow::OpKernelContext* context, int count, bool sparse,
+extern "C" void* tso_lock_variables(tensorflow::OpKernelContext* context, int count, Access access,
                                     TF_Tensor** buffers, TF_Status* status) {
   auto locked = std::make_unique<Locked>();
-  const absl::Status result = Lock(context, count, sparse, *locked, buffers);
+  const absl::Status result = Lock(context, count, access, *locked, buffers);
   TF_SetStatus(status, static_cast<TF_Code>(result.code()), std::string(result.message()).c_str());
   return locked.release();
 }

@@ -58,6 +58,12 @@ def check_ids(ids: tf.Tensor, rows: int, name: str) -> Any:
     return tf.raw_ops.Assert(condition=(low >= 0) & (high < rows), data=data)
 
 
+def checked_ids(ids: tf.Tensor, rows: int, name: str) -> tf.Tensor:
+    """`valid_ids`, which outside XLA exist only if all are rows of the variable."""
+    with tf.control_dependencies([check_ids(ids, rows, name)]):
+        return valid_ids(tf.identity(ids), rows)
+
+
 def valid_ids(ids: tf.Tensor, rows: int) -> tf.Tensor:
     """int64 ids. Under XLA, where nothing can raise, those out of range become padding."""
     ids = tf.cast(ids, tf.int64)

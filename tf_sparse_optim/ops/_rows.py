@@ -25,9 +25,9 @@ def assign(variable: tf.Variable, value: Any) -> None:
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
-def increase(variable: tf.Variable, amount: Any) -> None:
+def increase(variable: tf.Variable, amount: Any) -> tf.Operation | None:
     amount = tf.convert_to_tensor(amount, variable.dtype)
-    tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=amount)
+    return tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=amount)
 
 
 def end_sparse_access(variable: tf.Variable) -> None:

@@ -17,6 +17,7 @@ from tf_sparse_optim._host.distribute.variables import (
     on_server,
 )
 from tf_sparse_optim._host.keras.adapter import HostOptimizer
+from tf_sparse_optim._host.keras.stock import layers_of
 from tf_sparse_optim._host.keras_api import Variable, path_of, raw, require_working_keras
 from tf_sparse_optim._host.patches.calls import before_each_call, uninterrupted
 from tf_sparse_optim._host.patches.fit import finalize_after_fit
@@ -25,11 +26,12 @@ from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.average import RunningAverage
 from tf_sparse_optim._table.follower import Follower
 from tf_sparse_optim._table.table import Table
-from tf_sparse_optim.ops._checks import check_ids, integers
+from tf_sparse_optim._table.usage import Usage
+from tf_sparse_optim.ops._checks import checked_ids, integers
 from tf_sparse_optim.ops._rows import Rows, end_sparse_access, read
 from tf_sparse_optim.optimizers._settings import Settings
 from tf_sparse_optim.optimizers._step.gradient import Gradient, collect
-from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
+from tf_sparse_optim.optimizers._step.plan import Route, StepPlan, is_recording, record
 
 
 class Base(HostOptimizer):
@@ -148,7 +150,10 @@ class Base(HostOptimizer):
         """Warns, once, of each sweep."""
         plan = StepPlan(self._route, gradients)
         for gradient in gradients:
-            for cause in plan.route(gradient).sweeps:
+            route = plan.route(gradient)
+            route.sweeps += Usage.of(gradient.variable).sweeps(gradient.table, gradient.is_sparse)
+            record(gradient, route)
+            for cause in route.sweeps if not is_recording() else ():
                 message = f"{type(self).__name__}, on '{gradient.name}': {cause}"
                 if message not in self._state.warned:
                     self._state.warned.add(message)
@@ -157,7 +162,7 @@ class Base(HostOptimizer):
 
     def _take_step(self, plan: StepPlan, gradients: list[Gradient]) -> None:
         self.__dict__["_has_stepped"] = True
-        self._settings.is_traced |= not tf.executing_eagerly()
+        self._settings.is_traced |= not (tf.executing_eagerly() or is_recording())
         self._subscribe(begins=True)
         for follower in self._followers():
             before_each_call(follower.before_step)
@@ -190,6 +195,33 @@ class Base(HostOptimizer):
 
     def _running_average(self) -> RunningAverage | None:
         return next((f for f in self._followers() if isinstance(f, RunningAverage)), None)
+
+    def slot(self, variable: Variable, name: str) -> tf.Tensor:
+        """The current value of a variable's slot, with no row behind.
+
+        `name` is that in Keras 3 or in Keras 2, such as "momentum" or "m". A wrapper also finds
+        the slots of what it wraps.
+        """
+        for owner in (layer for layer in layers_of(self) if isinstance(layer, Base)):
+            own = next((s.name for s in owner._layout() if name in (s.name, s.legacy_name)), name)
+            if all(owner._state.find(own, part) is not None for part in parts(variable)):
+                values = [owner._current(part, own) for part in parts(variable)]
+                return values[0] if len(values) == 1 else tf.concat(values, 0)
+        names = [
+            s.name
+            for s in self._layout()
+            if self._state.find(s.name, parts(variable)[0]) is not None
+        ]
+        raise ValueError(
+            f"There is no slot {name!r} for '{path_of(variable)}'. {type(self).__name__} has "
+            f"{names or 'none for it, or is not built'}."
+        )
+
+    def _current(self, variable: Variable, name: str) -> tf.Tensor:
+        for follower in self._followers() if not in_session() else ():
+            if any(slot.name == name for slot in follower.slots()):
+                Table.of(variable).refresh(follower, Rows())
+        return tf.convert_to_tensor(raw(self._state.find(name, variable)))
 
     @one_op_in_sessions
     def catch_up(self) -> None:
@@ -225,8 +257,7 @@ class Base(HostOptimizer):
             raise ValueError("`rows` needs a `variable` that has rows.")
         else:
             ids, chosen = tf.reshape(integers("rows", rows), [-1]), []
-            with tf.control_dependencies([check_ids(ids, variable.shape[0], path_of(variable))]):
-                ids = tf.identity(ids)
+            ids = checked_ids(ids, variable.shape[0], path_of(variable))
             for part in parts(variable):
                 size = int(part.shape[0])
                 chosen.append(

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.variables import key_of, local, on_each_replica
-from tf_sparse_optim._host.keras_api import KERAS_3, Variable, keras
+from tf_sparse_optim._host.keras_api import KERAS_3, Optimizer, Variable, keras
 from tf_sparse_optim._host.patches.methods import patched
+from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.follower import Follower
 from tf_sparse_optim._table.table import Table
@@ -26,6 +27,7 @@ from tf_sparse_optim.optimizers._step.options import Exemptions, Options
 from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
 from tf_sparse_optim.optimizers._step.stage import Stage, Written
 from tf_sparse_optim.optimizers._step.update import Update
+from tf_sparse_optim.optimizers._warm_start import WarmStart
 
 # In the order in which they get the gradients, which is also that of their slots in a file.
 STAGES = (Unscale, Average, Accumulate, AddNoise, Clip, Constrain, Exact, Update)
@@ -90,6 +92,8 @@ class SparseOptimizer(Base):
             Table.of(variable).settle()
             for stage in self._stages():
                 stage.adopt(variable)
+        if source := self.__dict__.pop("_warm_start", None):
+            source.copy_into(self, variables)
 
     def build(self, variables: Sequence[Variable]) -> None:
         """Creates the state for these variables. `fit` and the first step do so by themselves."""
@@ -203,6 +207,22 @@ class SparseOptimizer(Base):
         if self._state.variables:
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
         self._undecayed = Exemptions(var_list or (), var_names or ())
+
+    def warm_start(self, other: Optimizer) -> None:
+        """Takes over the step count of a stock optimizer, and its slots by their names.
+
+        With `bias_correction="per_row"`, a row that has moments counts as touched on all steps so
+        far. A row-wise slot gets the mean of its row. The hyperparameters stay as they are. If this
+        optimizer is not built yet, the slots are copied when it is.
+        """
+        refuse_sessions("`warm_start`")
+        source = WarmStart(other)
+        if not self._state.variables and source.variables:
+            self.build(source.variables)
+        if self._state.variables:
+            source.copy_into(self, self._known())
+        else:
+            self.__dict__["_warm_start"] = source
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """With `use_ema`, replaces these variables by their averages. `fit` ends with this."""

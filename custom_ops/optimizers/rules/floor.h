@@ -14,4 +14,15 @@ struct Floor {
   }
 };
 
+// The same for row-wise Adagrad.
+struct RowwiseFloor {
+  TSO_PARAMETERS(lr);
+
+  template <class T>
+  static void Apply(const Row<T>& row, const Parameters&) {
+    *row.slot[0] += 1;
+    row.template Each<0>([](T& w, T g) { w += g; });
+  }
+};
+
 }  // namespace tso::rules

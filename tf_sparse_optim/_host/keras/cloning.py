@@ -1,10 +1,12 @@
 """Copies of Keras layers and models, made the same way in Keras 3 and Keras 2."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tf_sparse_optim._host.keras_api import KERAS_3, keras
+import tensorflow as tf
+
+from tf_sparse_optim._host.keras_api import KERAS_3, Model, Variable, keras, raw
 
 _OBJECTS = ("activation", "_initializer", "_regularizer", "_constraint")
 
@@ -80,9 +82,18 @@ def _build_like(original: Any, clone: Any) -> None:
         clone.build_from_config(original.get_build_config())
 
 
+def copy_values(old: Sequence[Variable], new: Sequence[Variable]) -> None:
+    """A variable that has more rows than its original keeps its own values in the others."""
+    for source, target in zip(old, new, strict=True):
+        values, rows = tf.convert_to_tensor(raw(source)), tuple(source.shape)[:1]
+        if tuple(target.shape)[:1] > rows:
+            values = tf.concat([values, tf.convert_to_tensor(raw(target))[rows[0] :]], 0)
+        raw(target).assign(values)
+
+
 def _copy_weights(original: Any, clone: Any) -> None:
     if original.weights:
-        clone.set_weights(original.get_weights())
+        copy_values(original.weights, clone.weights)
         if KERAS_3:
             for old, new in zip(original.weights, clone.weights):
                 new.trainable = old.trainable
@@ -97,11 +108,57 @@ def _copy_weights(original: Any, clone: Any) -> None:
             clone.load_assets(folder)
 
 
+def members(model: Model) -> list[Any]:
+    """The layers of a model and of the models in it, each once, a model before its layers."""
+    found = {}
+    for layer in model.layers:
+        for member in [layer, *(members(layer) if is_graph(layer) else [])]:
+            found[id(member)] = member
+    return list(found.values())
+
+
+def rewire(model: Model, call: Callable[..., Any]) -> Model:
+    """A Functional model on new inputs, with `call(layer, *args, **kwargs)` for each call."""
+    if KERAS_3:
+        graph = getattr(model, "_functional", None) or model  # Private: a Sequential's graph.
+        same = keras.models.clone_model
+        return same(_uncompiled(graph), clone_function=lambda layer: layer, call_function=call)
+    # Private: Keras 2 clones from a config, in which a layer cannot become several.
+    known = {str(id(x)): keras.Input(type_spec=x.type_spec, name=x.name) for x in model.inputs}
+    for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
+        for node in (node for node in nodes if not node.is_input):
+            args, kwargs = node.map_arguments(
+                {key: [x] * len(node.keras_inputs) for key, x in known.items()}
+            )
+            known.update(
+                zip(node.flat_output_ids, tf.nest.flatten(call(node.layer, *args, **kwargs)))
+            )
+    ends = tf.nest.map_structure(lambda x: known[str(id(x))], (model.input, model.output))
+    return keras.Model(*ends, name=model.name)
+
+
+def compile_like(original: Model, copy: Model) -> None:
+    """With a new optimizer and new metrics, and the same losses."""
+
+    def fresh(value: Any) -> Any:
+        is_metric = isinstance(value, keras.metrics.Metric)
+        return type(value).from_config(value.get_config()) if is_metric else value
+
+    # Private: the public config has serialized them, which fails on a loss of the user's own.
+    arguments = tf.nest.map_structure(fresh, {**original._compile_config.config, "optimizer": None})
+    optimizer = type(original.optimizer).from_config(original.optimizer.get_config())
+    copy.compile(**{**arguments, "optimizer": optimizer})
+
+
+def _uncompiled(model: Model) -> Model:
+    """Keras 3 would compile a clone from a config, which fails on a loss of the user's own."""
+    if not (KERAS_3 and model.compiled):
+        return model
+    shallow = object.__new__(type(model))
+    shallow.__dict__.update(vars(model), compiled=False)
+    return shallow
+
+
 def clone_graph(model: Any, clone: Callable[[Any], Any]) -> Any:
     """A model of the same graph, not compiled, with `clone(layer)` in place of each layer."""
-    if KERAS_3 and model.compiled:
-        # Keras 3 would compile the clone from a config, which fails on a loss of the user's own.
-        # So it gets a shallow copy that says it is not compiled.
-        original, model = model, object.__new__(type(model))
-        vars(model).update(vars(original), compiled=False)
-    return keras.models.clone_model(model, clone_function=clone)
+    return keras.models.clone_model(_uncompiled(model), clone_function=clone)

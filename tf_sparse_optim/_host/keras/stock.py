@@ -1,11 +1,11 @@
 """Working with optimizers that are not ours: those of Keras 3, and both kinds of Keras 2."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tf_sparse_optim._host.distribute.variables import key_of
-from tf_sparse_optim._host.keras_api import KERAS_3, Optimizer, Variable, keras
+from tf_sparse_optim._host.keras_api import KERAS_3, Optimizer, Variable, keras, path_of
 
 _LEGACY = {} if KERAS_3 else {"use_legacy_optimizer": True}
 
@@ -95,3 +95,37 @@ def learning_rate_of(optimizer: Optimizer) -> Any:
     if hasattr(optimizer, "_decayed_lr"):  # OptimizerV2, whose `learning_rate` may be a schedule.
         return optimizer._decayed_lr("float32")
     return optimizer.learning_rate
+
+
+def slot_of(optimizer: Optimizer, names: Sequence[str], variable: Variable, twin: int) -> Variable:
+    """A variable's slot under any of these names, or None. With no variable, the optimizer's own.
+
+    Only a legacy optimizer can be asked. The others show it in the names of their variables, so
+    `twin` says how many earlier variables have the same name.
+    """
+    if variable is not None and hasattr(optimizer, "get_slot"):
+        held = optimizer._slots.get(key_of(variable), {})  # Private: `get_slot` would raise.
+        return next((held[name] for name in names if name in held), None)
+    if variable is None:
+        product = getattr(optimizer, "_u_product", getattr(optimizer, "_m_cache", None))
+        return product[0] if isinstance(product, list) else product  # Private: only Nadam has one.
+    path = path_of(variable)
+    wanted = [f"/{path.replace('/', '_')}_{n}" if KERAS_3 else f"/{n}/{path}" for n in names]
+    found = [v for v in optimizer.variables if f"/{path_of(v)}".endswith(tuple(wanted))]
+    return found[twin] if twin < len(found) else None
+
+
+def state_of(optimizer: Optimizer) -> list[Variable]:
+    held = optimizer.variables
+    return list(held() if callable(held) else held)
+
+
+def is_built(optimizer: Optimizer) -> bool:
+    return optimizer.built if KERAS_3 else len(state_of(optimizer)) > 1
+
+
+def build(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
+    if hasattr(optimizer, "_create_all_weights") and not hasattr(type(optimizer), "build"):
+        optimizer._create_all_weights(variables)  # Private: a legacy optimizer has no `build`.
+    else:
+        optimizer.build(variables)

@@ -36,3 +36,13 @@ def running(cls: Any, method: str, in_any_thread: bool = False) -> FrameType | N
     """The frame of the innermost call of this method on an instance of this class."""
     calls = (frame for frame in _frames(in_any_thread) if frame.f_code.co_name == method)
     return next((frame for frame in calls if isinstance(frame.f_locals.get("self"), cls)), None)
+
+
+def while_rebuilding() -> dict[Any, Any]:
+    """A dict that lasts until the outermost load or clone of a model returns.
+
+    Keras's own scope for shared objects misses those in nested models, `.h5` files and clones.
+    """
+    names = ("from_config", "deserialize_keras_object", "clone_model")
+    frames = [frame for frame in _frames() if frame.f_code.co_name in names]
+    return frames[-1].f_locals.setdefault("tf_sparse_optim_shared", {}) if frames else {}

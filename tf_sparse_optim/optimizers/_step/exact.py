@@ -1,6 +1,7 @@
 """`exact=True`: each variable needs nothing, or has a ledger, or is swept for a reason."""
 
 import gc
+import weakref
 
 import tensorflow as tf
 
@@ -59,7 +60,9 @@ class Exact(Stage):
         if table.is_followed:
             return "a wrapper or `use_ema`, of this optimizer or another, must see every row move"
         if not table.is_looked_up:
-            return "its lookups would see stale rows. Use tso.layers.Embedding for it"
+            return (
+                "its lookups would see stale rows. Use tso.layers.Embedding, or tso.tables.convert"
+            )
         if table.is_read_by_dataset and key_of(variable) not in self._ledgers:
             return "an older tf.data pipeline reads it. Call `optimizer.build` before `map`"
         if any(raw(v).dtype not in (tf.float32, tf.float64) for v in (variable, *slots)):
@@ -81,6 +84,7 @@ class Exact(Stage):
             gc.collect()  # They may be those of an optimizer that nobody holds any more.
         if not isinstance(coasting := self._need(variable), Coasting):
             self._ledgers.pop(key_of(variable), None)
+            table.when_looked_up = weakref.WeakMethod(self._adopt_late)
         elif ledger is None:
             ledger = self._ledgers[key_of(variable)] = Ledger(
                 variable, self._slots(variable), coasting
@@ -89,6 +93,10 @@ class Exact(Stage):
         else:
             table.attach(ledger)
             ledger.tune(coasting)
+
+    def _adopt_late(self, variable: Variable) -> None:
+        if self.is_on():
+            self.adopt(variable)
 
     def plan(self, gradient: Gradient, route: Route) -> None:
         route.is_read_first = True

@@ -11,6 +11,7 @@ from tf_sparse_optim._host.keras_api import Variable, path_of
 from tf_sparse_optim._host.state import working_dtype
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.ops._bags import Bags, PooledSlices
 from tf_sparse_optim.ops._checks import check_ids, valid_ids
 from tf_sparse_optim.ops._duplicates import rows_of, sum_duplicates
 from tf_sparse_optim.ops._rows import Rows
@@ -23,6 +24,7 @@ class Gradient:
     Attributes:
         is_summed: Until then the ids are a vector that may repeat, and of either integer type.
         was_dense: Whether it was accumulated from dense gradients, whatever its `rows`.
+        bags: If given, `values` has a row for each of these, which its ids share.
         is_real: For a variable that the last of a step's calls left out: whether another had it.
     """
 
@@ -31,6 +33,7 @@ class Gradient:
     rows: Rows = dataclasses.field(default_factory=Rows)
     is_summed: bool = True
     was_dense: bool = False
+    bags: Bags | None = None
     is_real: tf.Tensor | None = None
 
     @staticmethod
@@ -73,17 +76,23 @@ class Gradient:
     def with_values(self, values: tf.Tensor) -> "Gradient":
         return dataclasses.replace(self, values=values)
 
+    def unpooled(self) -> "Gradient":
+        if self.bags is None:
+            return self
+        return dataclasses.replace(self, values=self.bags.spread(self.values), bags=None)
+
     def touched(self) -> Rows:
         return self.rows if self.is_summed else rows_of(self.rows.ids, self.variable)
 
     def summed(self) -> "Gradient":
         if self.is_summed:
             return self
-        ids, sums = sum_duplicates(valid_ids(self.rows.ids, self.variable.shape[0]), self.values)
+        ids = valid_ids(self.rows.ids, self.variable.shape[0])
+        ids, sums = sum_duplicates(ids, self.unpooled().values)
         return Gradient(self.variable, Rows(ids).zero_others(sums), Rows(ids))
 
     def densified(self) -> "Gradient":
-        values, ids = self.values, self.rows.ids
+        values, ids = self.unpooled().values, self.rows.ids
         if ids is not None:
             values = tf.math.unsorted_segment_sum(
                 values, ids, tf.cast(self.variable.shape[0], tf.int64)
@@ -91,7 +100,7 @@ class Gradient:
         return Gradient(self.variable, values, is_real=self.is_real)
 
     def for_keras(self) -> tf.Tensor | tf.IndexedSlices:
-        values, ids = tf.cast(self.values, self.weights.dtype), self.rows.ids
+        values, ids = tf.cast(self.unpooled().values, self.weights.dtype), self.rows.ids
         if ids is None:
             return values
         if self.is_summed and in_xla():  # Padding becomes zeros for a row that is touched anyway.
@@ -102,7 +111,7 @@ class Gradient:
         """Ops that fail if the ids or the shape do not fit. Whatever writes must depend on them."""
         expected, ids = list(self.variable.shape), self.rows.ids
         checks = [] if ids is None else [check_ids(ids, expected[0], self.name)]
-        if not self.has_static_shape and not in_xla():
+        if not (self.has_static_shape or self.bags or in_xla()):
             if ids is not None:
                 expected[0] = tf.size(ids, tf.int64)
             shape, expected = tf.shape(self.values, tf.int64), tf.stack(expected)
@@ -120,6 +129,9 @@ def from_keras(gradient: Any, variable: Variable) -> Gradient:
         values = tf.cast(tf.convert_to_tensor(gradient, dtype_hint=dtype), dtype)
         _require_shape(name, shape, values.shape)
         return Gradient(variable, tf.ensure_shape(values, shape) if not values.shape else values)
+    if isinstance(gradient, PooledSlices) and shape[1:] == gradient.per_bag.shape[1:]:
+        rows, values = Rows(gradient.indices), tf.cast(gradient.per_bag, dtype)
+        return Gradient(variable, values, rows, is_summed=False, bags=gradient.bags)
     ids = tf.convert_to_tensor(gradient.indices)
     values = tf.cast(tf.convert_to_tensor(gradient.values, dtype_hint=dtype), dtype)
     if ids.dtype not in (tf.int32, tf.int64):
@@ -146,7 +158,12 @@ def collect(pairs: Pairs) -> list[Gradient]:
         old = found.get(key_of(new.variable))
         if old is not None and old.is_sparse and new.is_sparse:
             ids = tf.concat([tf.cast(g.rows.ids, tf.int64) for g in (old, new)], axis=0)
-            new = Gradient(new.variable, tf.concat([old.values, new.values], 0), Rows(ids), False)
+            new = Gradient(
+                new.variable,
+                tf.concat([g.unpooled().values for g in (old, new)], 0),
+                Rows(ids),
+                False,
+            )
         elif old is not None:
             with tf.control_dependencies(old.checks() + new.checks()):
                 new = Gradient(new.variable, old.densified().values + new.densified().values)

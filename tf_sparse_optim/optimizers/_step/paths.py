@@ -69,13 +69,28 @@ def update(step: Prepared, targets: list[Target]) -> list[tf.Tensor]:
     return skipped + sparse + dense
 
 
+def _given_ids(gradient: Gradient) -> tf.Tensor | None:
+    return gradient.rows.ids if gradient.bags is None else gradient.bags.ids
+
+
+def _pooling(gradients: list[Gradient]) -> dict[str, Any]:
+    """The ops' arguments for gradients that have a row for each bag."""
+    pooled = [g.bags.for_an_op(g.values.dtype) for g in gradients if g.bags]
+    return {
+        "splits": [splits for splits, _ in pooled],
+        "weights": [weights for _, weights in pooled],
+        "pooling": [1 + g.bags.skips_zero if g.bags else 0 for g in gradients],
+    }
+
+
 def _update_natively(arguments: dict[str, Any], targets: list[Target]) -> tf.Tensor:
     gradients = [target.gradient for target in targets]
     state = [v for t in targets for v in (t.gradient.weights, *t.slots, t.touches) if v is not None]
     skipped = targets[0].route.kernels.tso_apply(
         state=[variable.handle for variable in state],
         gradients=[g.values for g in gradients],
-        ids=[g.rows.ids for g in gradients if g.is_sparse],
+        ids=[_given_ids(g) for g in gradients if g.is_sparse],
+        **_pooling(gradients),
         names=[g.name for g in gradients],
         decays=[int(target.decays) for target in targets],
         counted=targets[0].touches is not None,
@@ -94,7 +109,8 @@ def _update_exactly(step: Prepared, target: Target, ledger: Ledger) -> tf.Tensor
     drive = tf.convert_to_tensor(step.scalars.get("drive", 0.0), tf.float64)
     if ops := target.route.kernels:
         arguments = {**step.native_arguments(), "drive": drive, "gradient": gradient.values}
-        skipped = ledger.step_natively(ops, gradient.rows.ids, arguments)
+        arguments.update(pooling := _pooling([gradient]), pooling=pooling["pooling"][0])
+        skipped = ledger.step_natively(ops, _given_ids(gradient), arguments)
         skipped.set_shape([])
         return skipped
     decay, ready = tf.zeros_like(drive) if step.decay is None else step.decay, [gradient.values]

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -39,6 +39,28 @@ class Route:
     def sweep(self, cause: str, moves_all: bool = False) -> None:
         self.sweeps.append(cause)
         self.moves_all |= moves_all
+
+
+_records: list[list[tuple[Gradient, Route]]] = []  # Not of one thread: replicas have their own.
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[tuple[Gradient, Route]]]:
+    """Collects the routes of the steps that are traced inside, which will never run."""
+    _records.append([])
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
+
+
+def is_recording() -> bool:
+    return bool(_records)
+
+
+def record(gradient: Gradient, route: Route) -> None:
+    if _records:
+        _records[-1].append((gradient, route))
 
 
 class StepPlan:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 
 import tensorflow as tf
 
@@ -57,12 +56,6 @@ class Update(Stage):
             route.kernels = kernels(gradient.weights)
         if gradient.table.followers or self.optimizer._user_update():
             route.is_read_first = route.is_written_apart = True
-        if not gradient.is_sparse and re.search(r"embeddings(/part_\d+)?$", gradient.name):
-            route.sweep(
-                "the table's gradient is dense, so every step sweeps it. The usual causes are "
-                "`embeddings_regularizer` (use `weight_decay`, or `lookup_l2` of "
-                "tso.layers.Embedding) and tied weights (untie them, or sample the softmax)."
-            )
 
     def moving_rows(self, plan: StepPlan, variable: Variable, rows: Rows | None) -> Rows | None:
         gradient = plan.gradient_of(variable)

@@ -115,6 +115,10 @@ class Wrapper(Base, HostWrapper):
         """Exempts variables from the inner optimizer's weight decay."""
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
+    def warm_start(self, other: Optimizer) -> None:
+        """Has the inner optimizer take over the state of a stock one."""
+        self.inner_optimizer.warm_start(other)
+
     def _catch_up(self) -> None:
         if isinstance(self.inner_optimizer, Base):
             self.inner_optimizer._catch_up()

@@ -13,6 +13,7 @@ from tf_sparse_optim._host.keras.cloning import (
     is_graph,
     layers_in,
     live_config,
+    members,
 )
 from tf_sparse_optim._host.keras_api import keras
 from tf_sparse_optim.puma._crossbar.config import Crossbar, as_crossbar, with_seed
@@ -25,15 +26,6 @@ _COUNTERPARTS = {
     Dense: Dense,
     Conv2D: Conv2D,
 }
-
-
-def _members(model: Any) -> list[Any]:
-    """The layers of a model and of the models in it, each once, a model before its layers."""
-    found = {}
-    for layer in model.layers:
-        for member in [layer, *(_members(layer) if is_graph(layer) else [])]:
-            found[id(member)] = member
-    return list(found.values())
 
 
 def _counterpart(layer: Any) -> Any:
@@ -51,16 +43,16 @@ def _own_chip(crossbar: Crossbar, index: int) -> Crossbar:
 
 def _plan(model: Any, crossbar: Crossbar, named: Mapping[str, Crossbar | None]) -> dict[int, Any]:
     """The crossbar of each layer that gets one, by the layer's id."""
-    members = _members(model)
-    names = [member.name for member in members]
+    everyone = members(model)
+    names = [member.name for member in everyone]
     if unknown := [name for name in named if name not in names]:
         raise ValueError(f"The model has no layer named {unknown[0]!r}. Its layers are {names}.")
     chosen: dict[int, Crossbar | None] = {}
     # Models come first, so that a layer's own name overrules theirs.
-    for member in sorted(members, key=lambda member: not is_graph(member)):
+    for member in sorted(everyone, key=lambda member: not is_graph(member)):
         if member.name not in named:
             continue
-        covered = _members(member) if is_graph(member) else [member]
+        covered = members(member) if is_graph(member) else [member]
         if named[member.name] and not any(map(_counterpart, covered)):
             raise ValueError(
                 f"`overrides` names {member.name!r}, a {type(member).__name__}. Only plain Dense "
@@ -69,7 +61,7 @@ def _plan(model: Any, crossbar: Crossbar, named: Mapping[str, Crossbar | None]) 
         chosen.update({id(layer): named[member.name] for layer in covered})
     return {
         id(layer): _own_chip(design, index)
-        for index, layer in enumerate(filter(_counterpart, members))
+        for index, layer in enumerate(filter(_counterpart, everyone))
         if (design := chosen.get(id(layer), crossbar))
     }
 
@@ -133,7 +125,7 @@ def convert(
         return new
 
     converted = clone(model)
-    layers = [layer for layer in [model, *_members(model)] if id(layer) in clones]
+    layers = [layer for layer in [model, *members(model)] if id(layer) in clones]
     pairs = [(layer, clones[id(layer)]) for layer in layers]
     copy_states(pairs)
     leaves = [pair for pair in pairs if not is_graph(pair[0])]

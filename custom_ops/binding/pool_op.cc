@@ -1,0 +1,101 @@
+// Looks up and pools many features.
+#include "custom_ops/binding/reader.h"
+#include "custom_ops/optimizers/pool.h"
+#include "custom_ops/runtime/parallel.h"
+
+namespace tso::binding {
+namespace {
+
+// `state` has each table and, unless its `slots` is -1, its slots and its ledger. The other inputs
+// have an entry for each feature. The outputs do too, or there is one, with all side by side.
+class PoolOp {
+ public:
+  explicit PoolOp(const Attributes& attributes)
+      : variables_(attributes.Int("N")),
+        outputs_(attributes.Int("M")),
+        threads_(ThreadCount(attributes.Int("threads"))),
+        names_(attributes.Strings("features")),
+        table_names_(attributes.Strings("tables")),
+        table_of_(attributes.Ints("table_of")),
+        combiners_(attributes.Ints("combiners")),
+        skips_zero_(attributes.Ints("skips_zero")),
+        slots_(attributes.Ints("slots")),
+        movers_(attributes.Ints("movers")),
+        scales_(attributes.Ints("scales")) {
+    const size_t features = names_.size(), tables = table_names_.size();
+    Require(table_of_.size() == features && combiners_.size() == features &&
+                skips_zero_.size() == features && slots_.size() == tables &&
+                movers_.size() == tables && scales_.size() == tables &&
+                (outputs_ == 1 || outputs_ == features) && features > 0,
+            "The op's attributes disagree in length.");
+    for (size_t f = 0; f < features; ++f) {
+      Require(static_cast<size_t>(table_of_[f]) < tables && combiners_[f] >= 0 && combiners_[f] < 3,
+              "There is no such table or combiner.");
+    }
+  }
+
+  void Compute(Context& context) const {
+    Reader reader(context, variables_, Access::kRead);
+    std::vector<Ledger> ledgers(table_names_.size());
+    std::vector<Table> tables;
+    for (size_t t = 0; t < table_names_.size(); ++t) {
+      tables.push_back(slots_[t] < 0 ? reader.State(table_names_[t], "")
+                                     : reader.ExactState(table_names_[t], slots_[t], movers_[t],
+                                                         scales_[t], ledgers[t]));
+    }
+    reader.Finish();
+    const size_t count = names_.size();
+    const auto ids = reader.Inputs(count), splits = reader.Inputs(count);
+    const auto weights = reader.Inputs(count);
+
+    std::vector<Feature> features;
+    int64_t total_width = 0;
+    for (size_t f = 0; f < count; ++f) {
+      const Table& table = tables[table_of_[f]];
+      const Bags bags = table.InBags(*ids[f], *splits[f], *weights[f], skips_zero_[f], names_[f]);
+      features.push_back({&names_[f], table.storage, bags, static_cast<Combiner>(combiners_[f]),
+                          nullptr, table.storage.width});
+      total_width += table.storage.width;
+    }
+    std::vector<Tensor> outputs;
+    int64_t column = 0;
+    for (Feature& feature : features) {
+      if (outputs_ == 1) feature.stride = total_width;
+      if (outputs.size() < outputs_) {
+        outputs.push_back(context.Output(outputs.size(), {feature.bags.count, feature.stride}));
+        column = 0;
+      }
+      const Tensor& output = outputs.back();
+      Require(output.dim(0) == feature.bags.count, "`", *feature.name, "` has ", feature.bags.count,
+              " examples, and `", names_[0], "` has ", output.dim(0), ".");
+      Require(output.type() == (feature.storage.precise ? TF_DOUBLE : TF_FLOAT),
+              "`dtype` must be the working precision of every table.");
+      feature.output = output.data<char>() + column * TF_DataTypeSize(output.type());
+      column += feature.storage.width;
+    }
+    Pool(features, threads_);
+  }
+
+ private:
+  int variables_;
+  size_t outputs_;
+  int threads_;
+  std::vector<std::string> names_, table_names_;
+  std::vector<int64_t> table_of_, combiners_, skips_zero_, slots_, movers_, scales_;
+};
+
+// `widths` and `table_types` are for the gradient.
+const Registration<PoolOp> kPool({
+    "TsoPool",
+    {"state: N * resource", "ids: I", "splits: F * int64", "weights: F * dtype"},
+    {"pooled: M * dtype"},
+    {"N: int >= 1", "I: list({int32, int64})", "F: int >= 1", "M: int >= 1",
+     "dtype: {float, double}", "features: list(string)", "table_of: list(int)",
+     "combiners: list(int)", "skips_zero: list(int)", "tables: list(string)", "slots: list(int)",
+     "movers: list(int)", "scales: list(int)", "widths: list(int)", "table_types: list(type)",
+     "threads: int"},
+    /*stateful=*/true,
+});
+
+}  // namespace
+}  // namespace tso::binding

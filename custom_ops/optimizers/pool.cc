@@ -1,0 +1,127 @@
+#include "custom_ops/optimizers/pool.h"
+
+#include <cmath>
+
+#include "custom_ops/optimizers/prefetch.h"
+#include "custom_ops/runtime/parallel.h"
+
+namespace tso {
+namespace {
+
+constexpr int64_t kShareElements = 65536;
+
+// Bags [first, last) of a feature.
+struct Share {
+  const Feature* feature;
+  int64_t first, last;
+};
+
+// A width that is known here keeps a bag's sum in registers. 0 stands for any other.
+template <class T, class Id, int kWidth, bool kPlain>
+void PoolBags(const Feature& feature, int64_t first, int64_t last) {
+  const Storage& storage = feature.storage;
+  const Bags& bags = feature.bags;
+  const Id* const ids = static_cast<const Id*>(bags.ids.data);
+  const T* const weights = static_cast<const T*>(bags.weights);
+  const Encoding encoding = kPlain ? Encoding::kWorking : storage.arrays[0].encoding;
+  const Ledger* const ledger = kPlain ? nullptr : storage.ledger;
+  const int arrays = ledger ? storage.array_count : 1;
+  const int64_t width = kWidth ? kWidth : storage.width;
+  const int64_t bytes = width * (encoding == Encoding::kWorking ? sizeof(T) : sizeof(uint16_t));
+  const int64_t ahead = RowsAhead(bytes, arrays), end = bags.Begin(last);
+  const auto at = [&](int array, int64_t id) {
+    return static_cast<char*>(storage.arrays[array].data) + id * bytes;
+  };
+  const auto fetch = [&](int64_t id) __attribute__((always_inline)) {
+    for (int a = 0; a < arrays; ++a) Fetch<0>(at(a, id), bytes);
+    if (ledger) __builtin_prefetch(ledger->stamps + id);
+  };
+  std::vector<T> scratch(kPlain ? 0 : 3 * width);
+  const auto read = [&](int64_t id) -> const T* {
+    if (ledger) {
+      Row<T> row{width, reinterpret_cast<T*>(at(0, id)), nullptr, {}, 0, true};
+      for (int a = 1; a < arrays; ++a) row.slot[a - 1] = reinterpret_cast<T*>(at(a, id));
+      return ledger->Peek(id, row, scratch.data());
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      if (encoding != Encoding::kWorking) {
+        Widen(encoding, reinterpret_cast<uint16_t*>(at(0, id)), width, scratch.data());
+        return scratch.data();
+      }
+    }
+    return reinterpret_cast<T*>(at(0, id));
+  };
+
+  int64_t i = bags.Begin(first);
+  for (int64_t k = i; k < std::min(i + ahead, end); ++k) fetch(ids[k]);
+  for (int64_t bag = first; bag < last; ++bag) {
+    T* const output = static_cast<T*>(feature.output) + bag * feature.stride;
+    T held[kWidth ? kWidth : 1], total = 0, squares = 0;
+    T* const sum = kWidth ? held : output;
+    std::fill_n(sum, width, T(0));
+    for (const int64_t stop = bags.Begin(bag + 1); i < stop; ++i) {
+      if (i + ahead < end) fetch(ids[i + ahead]);
+      if (bags.skips_zero && ids[i] == 0) continue;
+      const T weight = weights ? weights[i] : 1;
+      const T* const row = read(ids[i]);
+      TSO_INDEPENDENT
+      for (int64_t k = 0; k < width; ++k) sum[k] += weight * row[k];
+      total += weight;
+      squares += weight * weight;
+    }
+    const T divisor = feature.combiner == Combiner::kMean ? total : std::sqrt(squares);
+    const T scale = feature.combiner == Combiner::kSum ? 1 : divisor == 0 ? 0 : 1 / divisor;
+    for (int64_t k = 0; k < width; ++k) output[k] = sum[k] * scale;
+  }
+}
+
+template <class T, class Id>
+void PoolShare(const Share& share, Isa isa) {
+  const Storage& storage = share.feature->storage;
+  const auto run = [&](auto width, auto plain) {
+    Vectorized(isa, [&](auto) {
+      PoolBags<T, Id, width(), plain()>(*share.feature, share.first, share.last);
+    });
+  };
+  using Any = std::integral_constant<int, 0>;
+  if (storage.ledger || storage.arrays[0].encoding != Encoding::kWorking) {
+    return run(Any(), std::false_type());
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (storage.width == 16) return run(std::integral_constant<int, 16>(), std::true_type());
+    if (storage.width == 32) return run(std::integral_constant<int, 32>(), std::true_type());
+    if (storage.width == 64) return run(std::integral_constant<int, 64>(), std::true_type());
+  }
+  run(Any(), std::true_type());
+}
+
+}  // namespace
+
+void Pool(const std::vector<Feature>& features, int threads) {
+  std::vector<Share> shares;
+  int64_t work = 0;
+  for (const Feature& feature : features) {
+    const Bags& bags = feature.bags;
+    CheckIds(bags.ids, feature.storage.rows, *feature.name);
+    PrepareMemory(feature.storage);
+    const int64_t cost = (bags.ids.count + bags.count) * feature.storage.width;
+    const int64_t size = bags.count / (cost / kShareElements + 1) + 1;
+    for (int64_t bag = 0; bag < bags.count; bag += size) {
+      shares.push_back({&feature, bag, std::min(bag + size, bags.count)});
+    }
+    work += cost;
+  }
+  const Isa isa = BestIsa();
+  ParallelFor(std::min<int64_t>(threads, work / kShareElements), shares.size(), [&](int64_t i) {
+    const Feature& feature = *shares[i].feature;
+    if (feature.storage.precise) {
+      (feature.bags.ids.wide ? PoolShare<double, int64_t> : PoolShare<double, int32_t>)(shares[i],
+                                                                                        isa);
+    } else {
+      (feature.bags.ids.wide ? PoolShare<float, int64_t> : PoolShare<float, int32_t>)(shares[i],
+                                                                                      isa);
+    }
+  });
+}
+
+}  // namespace tso

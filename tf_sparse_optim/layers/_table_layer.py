@@ -1,0 +1,90 @@
+"""What makes a Keras `Embedding`, or any subclass of it, look up as ours do."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_optim._host.distribute.sharding import parts
+from tf_sparse_optim._host.keras_api import KERAS_3, Variable, current, keras, path_of, raw
+from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim._table.lookup import look_up
+from tf_sparse_optim._table.pooling import Request
+from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.layers._inputs import Restore, as_ids, densified, to_bags
+from tf_sparse_optim.ops._checks import checked_ids
+from tf_sparse_optim.ops._duplicates import first_occurrences
+from tf_sparse_optim.ops._rows import Rows
+
+
+class TableLayer(keras.layers.Embedding):
+    lookup_l2: float | None = None
+
+    def _is_quantized_table(self) -> bool:
+        return bool(getattr(self, "quantization_mode", None))
+
+    def _base(self) -> Variable:
+        # Private: under LoRA, Keras 3's `embeddings` computes the whole sum.
+        return self._embeddings if KERAS_3 else self.embeddings
+
+    def _expect_lookups(self) -> None:
+        if self.built and not self._is_quantized_table():
+            for part in parts(self._base()):
+                Table.expect_lookups(part)
+
+    def _build_inside(self) -> None:
+        """For a layer that holds this one, and does not call it."""
+        if not self.built:
+            with tf.name_scope("" if KERAS_3 else self.name):
+                self.build(None)
+
+    def _working_dtype(self) -> tf.DType:
+        return tf.float64 if self.variable_dtype == "float64" else tf.float32
+
+    def _rows(self, ids: tf.Tensor) -> tf.Tensor:
+        """For a vector of checked ids, in the table's own precision."""
+        if self._is_quantized_table():
+            rows = keras.layers.Embedding.quantized_call(self, tf.maximum(ids, 0))
+        else:
+            rows = look_up(self._base(), ids)
+        if getattr(self, "lora_enabled", False) and not self._is_quantized_table():
+            scale = (getattr(self, "lora_alpha", None) or self.lora_rank) / self.lora_rank
+            low = tf.matmul(look_up(self.lora_embeddings_a, ids), current(self.lora_embeddings_b))
+            rows += tf.cast(scale * low, rows.dtype)
+        return Rows(ids).zero_others(rows) if in_xla() else rows
+
+    def _penalty(self, ids: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        is_first = tf.equal(first_occurrences(ids), tf.range(tf.size(ids)))
+        once = Rows(keep=is_first).zero_others(tf.cast(rows, self._working_dtype()))
+        return self.lookup_l2 * tf.reduce_sum(tf.square(once))
+
+    def _request(
+        self, name: str, ids: Any, weights: Any, combiner: str | None
+    ) -> tuple[Request, Restore]:
+        dtype = self._working_dtype()
+        bags, restore = to_bags(name, ids, weights, combiner is not None, self.mask_zero, dtype)
+        is_plain = not (self._is_quantized_table() or getattr(self, "lora_enabled", False))
+        variable = self._base() if is_plain and raw(self._base()) is not None else None
+
+        def read(ids: tf.Tensor) -> tf.Tensor:
+            return tf.cast(self._rows(ids), dtype)
+
+        return Request(name, bags, combiner or "sum", self.input_dim, read, variable), restore
+
+    def call(self, inputs: Any) -> Any:
+        if isinstance(inputs, tf.RaggedTensor):
+            return inputs.with_flat_values(TableLayer.call(self, inputs.flat_values))
+        if getattr(self, "sparse", False):  # Keras 2's option for a SparseTensor of outputs.
+            return super().call(inputs)
+        return self._embed(
+            as_ids(densified(inputs) if isinstance(inputs, tf.SparseTensor) else inputs)
+        )
+
+    @tf.autograph.experimental.do_not_convert  # On `call`, it would hide the signature from Keras.
+    def _embed(self, ids: tf.Tensor) -> tf.Tensor:
+        flat = checked_ids(tf.reshape(ids, [-1]), self.input_dim, path_of(self._base()))
+        rows = self._rows(flat)
+        if self.lookup_l2:
+            self.add_loss(self._penalty(flat, rows))
+        outputs = tf.reshape(rows, tf.concat([tf.shape(ids), [self.output_dim]], axis=0))
+        outputs.set_shape(ids.shape.concatenate([self.output_dim]))
+        return tf.cast(outputs, self.compute_dtype)

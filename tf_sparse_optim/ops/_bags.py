@@ -1,0 +1,131 @@
+"""Ids in bags, and the gradient of a table whose rows were pooled by them."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+COMBINERS = ("sum", "mean", "sqrtn")  # In the order of custom_ops/optimizers/pool.h.
+
+
+@dataclasses.dataclass(frozen=True)
+class Bags:
+    """One feature's ids.
+
+    Attributes:
+        ids: A matrix with a bag in each row, or a vector. Without `splits`, each id of a vector is
+            a bag by itself.
+        splits: Where in the vector each bag begins and the last one ends, as int64.
+        weights: Of the shape of `ids`, in the working precision. None is all ones.
+        skips_zero: Whether id 0 is padding.
+    """
+
+    ids: tf.Tensor
+    splits: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
+    skips_zero: bool = False
+
+    @property
+    def flat_ids(self) -> tf.Tensor:
+        return tf.reshape(self.ids, [-1])
+
+    def _grid(self) -> tuple[tf.Tensor, tf.Tensor]:
+        shape = tf.shape(self.ids, tf.int64)
+        return shape[0], shape[1] if self.ids.shape.rank == 2 else tf.constant(1, tf.int64)
+
+    def _splits(self) -> tf.Tensor:
+        if self.splits is not None:
+            return self.splits
+        count, size = self._grid()
+        return tf.range(count + 1) * size
+
+    def bag_of_each_id(self) -> tf.Tensor:
+        positions = tf.range(tf.size(self.ids, tf.int64))
+        if self.splits is None:
+            return positions // tf.maximum(self._grid()[1], 1)
+        return tf.searchsorted(self.splits[1:], positions, side="right", out_type=tf.int64)
+
+    def without_padding(self) -> "Bags":
+        if not self.skips_zero:
+            return self
+        kept = tf.where(tf.not_equal(self.flat_ids, 0))[:, 0]
+        weights = None if self.weights is None else tf.gather(tf.reshape(self.weights, [-1]), kept)
+        splits = tf.searchsorted(kept, self._splits(), out_type=tf.int64)
+        return Bags(tf.gather(self.flat_ids, kept), splits, weights)
+
+    def _add_up(self, values: tf.Tensor) -> tf.Tensor:
+        """From a row for each id to a row for each bag."""
+        if self.splits is None:
+            return tf.reduce_sum(tf.reshape(values, [*self._grid(), values.shape[1]]), axis=1)
+        return tf.math.unsorted_segment_sum(values, self.bag_of_each_id(), tf.size(self.splits) - 1)
+
+    def _weight_column(self, dtype: tf.DType) -> tf.Tensor:
+        weights = tf.ones_like(self.ids, dtype) if self.weights is None else self.weights
+        if self.skips_zero:
+            weights = tf.where(tf.equal(self.ids, 0), tf.zeros_like(weights), weights)
+        return tf.reshape(weights, [-1, 1])
+
+    def divided(self, per_bag: tf.Tensor, combiner: str) -> tf.Tensor:
+        """By each bag's divisor. Where that is zero, so are the result and its gradient."""
+        if combiner == "sum":
+            return per_bag
+        weights = self._weight_column(per_bag.dtype)
+        total = self._add_up(weights if combiner == "mean" else weights * weights)
+        is_zero = tf.equal(total, 0)
+        total = tf.where(is_zero, tf.ones_like(total), total)
+        scale = 1 / (total if combiner == "mean" else tf.sqrt(total))
+        return per_bag * tf.where(is_zero, tf.zeros_like(scale), scale)
+
+    def combine(self, rows: tf.Tensor, combiner: str) -> tf.Tensor:
+        """Pools a row for each id."""
+        if self.weights is not None or self.skips_zero:
+            rows *= self._weight_column(rows.dtype)
+        return self.divided(self._add_up(rows), combiner)
+
+    def spread(self, per_bag: tf.Tensor) -> tf.Tensor:
+        """Gives each id that is no padding its bag's row, times its weight."""
+        bags = self.without_padding()
+        rows = tf.gather(per_bag, bags.bag_of_each_id())
+        return rows if bags.weights is None else rows * tf.reshape(bags.weights, [-1, 1])
+
+    def for_an_op(self, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+        """The splits and the weights, as the native ops take them: empty where there are none."""
+        splits = tf.zeros([0], tf.int64) if self.splits is None else self.splits
+        return splits, tf.zeros([0], dtype) if self.weights is None else self.weights
+
+    @staticmethod
+    def joined(parts: Sequence["Bags"], dtype: tf.DType) -> "Bags":
+        """The bags of several features of one table, one feature after the other."""
+        if len(parts) == 1:
+            return parts[0]
+        ids = [tf.cast(part.flat_ids, tf.int64) for part in parts]
+        starts = itertools.accumulate((tf.size(each, tf.int64) for each in ids), initial=0)
+        ends = [part._splits()[1:] + start for part, start in zip(parts, starts)]
+        weights = None
+        if any(part.weights is not None for part in parts):
+            weights = tf.concat([part._weight_column(dtype)[:, 0] for part in parts], 0)
+        splits = tf.concat([tf.zeros([1], tf.int64), *ends], 0)
+        return Bags(tf.concat(ids, 0), splits, weights, parts[0].skips_zero)
+
+
+class PooledSlices(tf.IndexedSlices):
+    """A true `IndexedSlices`, whose `[ids, width]` values are computed only if someone reads them.
+
+    Our optimizers do not: they take `per_bag`, the gradient of each bag's sum.
+    """
+
+    def __init__(self, bags: Bags, per_bag: tf.Tensor, shape: tf.Tensor, dtype: tf.DType) -> None:
+        self.bags, self.per_bag, self._dense_shape, self._of_table = bags, per_bag, shape, dtype
+        if not tf.executing_eagerly():
+            _ = self.values, self.indices  # In this graph, which drops them if they go unused.
+
+    # Private: the names under which the base class keeps its parts.
+    @functools.cached_property
+    def _values(self) -> tf.Tensor:
+        return tf.cast(self.bags.spread(self.per_bag), self._of_table)
+
+    @functools.cached_property
+    def _indices(self) -> tf.Tensor:
+        return self.bags.without_padding().flat_ids
