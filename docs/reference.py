@@ -28,7 +28,7 @@ def members(cls: Any) -> dict[str, tuple[type, Any]]:
     for owner in reversed(getattr(cls, "__mro__", ())):
         if owner.__module__.startswith("tf_sparse_optim."):
             for name, value in vars(owner).items():
-                is_member = inspect.isroutine(value) or isinstance(value, property)
+                is_member = isinstance(value, property | classmethod) or callable(value)
                 if is_member and not name.startswith("_") and value.__doc__:
                     found[name] = owner, getattr(cls, name)
     return dict(sorted(found.items()))

@@ -32,18 +32,26 @@ template <class T>
 int64_t Run(const Step& step, const Job& job, const Batch& batch, const Task& task, Isa isa) {
   const Parts& parts = batch.parts;
   thread_local Scratch<T> scratch;
-  Worker<T> worker(step, job, isa, scratch);
-  const auto serve = [&](const auto& source) {
+  int64_t skipped = 0;
+  const auto sparse = [&](auto width, const auto& source) {
     Vectorized(isa, [&](auto) {
-      if (std::holds_alternative<Ids>(job.selection)) {
-        worker.Sparse(source, parts.begin(task.begin), parts.size(task.begin), batch.bag_of.get());
-      } else {
-        worker.Dense(source, task.begin, task.end);
-      }
+      Worker<T, width()> worker(step, job, isa, scratch);
+      worker.Sparse(source, parts.begin(task.begin), parts.size(task.begin), batch.bag_of.get());
+      skipped = worker.skipped();
+    });
+  };
+  const auto serve = [&](const auto& source) {
+    if (std::holds_alternative<Ids>(job.selection)) {
+      return WithWidth<T>(job.storage.width, [&](auto width) { sparse(width, source); });
+    }
+    Vectorized(isa, [&](auto) {
+      Worker<T, 0> worker(step, job, isa, scratch);
+      worker.Dense(source, task.begin, task.end);
+      skipped = worker.skipped();
     });
   };
   std::visit(serve, job.source);
-  return worker.skipped();
+  return skipped;
 }
 
 int64_t Cost(const Job& job) {
@@ -62,14 +70,16 @@ void Cut(const Job& job, int threads, Batch& batch) {
   const int64_t size =
       std::max<int64_t>({2 * kTaskElements / (storage.width + kRowCost), 64, ids.count / 512});
   const int64_t most = std::max(2 * size, ids.count / (2 * std::max(threads, 1)));
-  batch.parts.Cut(ids, storage.rows, size, most);
+  const uint32_t* labels = nullptr;
   if (const auto* pooled = std::get_if<PooledGradient>(&job.source)) {
     const Bags& bags = pooled->bags;
     batch.bag_of.reset(new uint32_t[ids.count]);
     for (int64_t bag = 0; bag < bags.count; ++bag) {
       std::fill(&batch.bag_of[bags.Begin(bag)], &batch.bag_of[bags.Begin(bag + 1)], bag);
     }
+    if (!bags.weights) labels = batch.bag_of.get();  // Only a weight needs the id's position.
   }
+  batch.parts.Cut(ids, labels, storage.rows, size, most);
 }
 
 std::vector<Task> Tasks(const std::vector<Job>& jobs, const std::vector<Batch>& batches) {
@@ -118,6 +128,8 @@ int64_t Apply(const Step& step, const std::vector<Job>& jobs) {
   const int threads = static_cast<int>(std::min<int64_t>(step.threads, work / kTaskElements / 2));
 
   std::vector<Batch> batches(jobs.size());
+  std::sort(sparse.begin(), sparse.end(),
+            [&](size_t a, size_t b) { return Cost(jobs[a]) > Cost(jobs[b]); });
   ParallelFor(threads, sparse.size(),
               [&](int64_t i) { Cut(jobs[sparse[i]], threads, batches[sparse[i]]); });
 

@@ -48,7 +48,8 @@ void CheckIds(const Ids& ids, int64_t rows, const std::string& variable) {
 }
 
 template <class PartOf>
-bool Parts::CutBy(const Ids& ids, int64_t parts, int64_t most, const PartOf& part_of) {
+bool Parts::CutBy(const Ids& ids, const uint32_t* labels, int64_t parts, int64_t most,
+                  const PartOf& part_of) {
   std::vector<uint32_t> next(parts);
   Typed(ids, [&](const auto* id) {
     for (int64_t i = 0; i < ids.count; ++i) ++next[part_of(id[i])];
@@ -61,20 +62,21 @@ bool Parts::CutBy(const Ids& ids, int64_t parts, int64_t most, const PartOf& par
   }
   occurrences_.reset(new Occurrence[ids.count]);
   Typed(ids, [&, out = occurrences_.get(), count = ids.count](const auto* id) {
-    for (int64_t i = 0; i < count; ++i) out[next[part_of(id[i])]++] = {id[i], i};
+    for (int64_t i = 0; i < count; ++i)
+      out[next[part_of(id[i])]++] = {id[i], labels ? labels[i] : i};
   });
   return true;
 }
 
-void Parts::Cut(const Ids& ids, int64_t rows, int64_t size, int64_t most) {
+void Parts::Cut(const Ids& ids, const uint32_t* labels, int64_t rows, int64_t size, int64_t most) {
   if (ids.count == 0) return;
   const int64_t parts = (ids.count + size - 1) / size;
   // A range of rows has few pages, whose translations stay in cache.
   const uint64_t stretch = std::numeric_limits<uint64_t>::max() / rows;
-  if (CutBy(ids, parts, most, [=](int64_t id) { return Hash(id, stretch, parts); })) return;
+  if (CutBy(ids, labels, parts, most, [=](int64_t id) { return Hash(id, stretch, parts); })) return;
   // Ids that are sorted by frequency crowd into one range. Close neighbours still stay together,
   // since narrow rows and per-row slots share cache lines.
-  CutBy(ids, parts, ids.count,
+  CutBy(ids, labels, parts, ids.count,
         [=](int64_t id) { return Hash(id >> 4, 0x9e3779b97f4a7c15u, parts); });
 }
 

@@ -29,15 +29,17 @@ struct Occurrence {
 class Parts {
  public:
   // Cuts `ids`, all below `rows`, into parts of about `size` occurrences: by range if that puts
-  // no more than `most` in one part, and else by a hash.
-  void Cut(const Ids& ids, int64_t rows, int64_t size, int64_t most);
+  // no more than `most` in one part, and else by a hash. If there are `labels`, they take the
+  // place of the positions.
+  void Cut(const Ids& ids, const uint32_t* labels, int64_t rows, int64_t size, int64_t most);
   int64_t count() const { return static_cast<int64_t>(starts_.size()) - 1; }
   const Occurrence* begin(int64_t part) const { return occurrences_.get() + starts_[part]; }
   int64_t size(int64_t part) const { return starts_[part + 1] - starts_[part]; }
 
  private:
   template <class PartOf>
-  bool CutBy(const Ids& ids, int64_t parts, int64_t most, const PartOf& part_of);
+  bool CutBy(const Ids& ids, const uint32_t* labels, int64_t parts, int64_t most,
+             const PartOf& part_of);
 
   std::unique_ptr<Occurrence[]> occurrences_;
   std::vector<int64_t> starts_{0};

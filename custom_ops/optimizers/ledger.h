@@ -45,25 +45,25 @@ struct Ledger {
   }
 
   // Brings a row up to the clock. `scratch` is twice its width.
-  template <class T>
+  template <int kWidth, class T>
   void CatchUp(int64_t id, const Row<T>& row, T* scratch) const {
     const uint64_t gap = Gap(id);
     if (gap == 0) return;
     stamps[id] = *clock;
-    Move(gap, row, row.w, scratch);
+    Move<kWidth>(gap, row, row.w, scratch);
     for (int s = 0; s < slot_count; ++s) {
       const T factor = powers[s][gap % kFine] * powers[s][kFine + gap / kFine];
       T* const slot = row.slot[s];
-      for (int64_t i = 0, width = row.width; i < width; ++i) slot[i] *= factor;
+      for (int64_t i = 0, width = kWidth ? kWidth : row.width; i < width; ++i) slot[i] *= factor;
     }
   }
 
   // The weights that `CatchUp` would give, with the row left as it is. `scratch` is thrice as wide.
-  template <class T>
+  template <int kWidth, class T>
   const T* Peek(int64_t id, const Row<T>& row, T* scratch) const {
     const uint64_t gap = Gap(id);
     if (gap == 0) return row.w;
-    Move(gap, row, scratch, scratch + row.width);
+    Move<kWidth>(gap, row, scratch, scratch + row.width);
     return scratch;
   }
 
@@ -97,9 +97,9 @@ struct Ledger {
   }
 
   // Decays and coasts the weights, into `moved`, which may be where they are.
-  template <class T>
+  template <int kWidth, class T>
   void Move(uint64_t gap, const Row<T>& row, T* moved, T* scratch) const {
-    const int64_t width = row.width;
+    const int64_t width = kWidth ? kWidth : row.width;
     const double* const entry = Entry(*clock - gap);
     const double log_decay = Entry(*clock)[kDecayThen];
     const auto since = [=](double then) {
@@ -121,7 +121,8 @@ struct Ledger {
       return;
     }
     const T* const v = row.slot[scale];
-    T *const sum = scratch, *const root = scratch + width;
+    T held[kWidth ? 2 * kWidth : 1];
+    T *const sum = kWidth ? held : scratch, *const root = sum + width;
     const T floor = epsilon;
     TSO_INDEPENDENT
     for (int64_t i = 0; i < width; ++i) root[i] = std::sqrt(v[i]), sum[i] = 0;

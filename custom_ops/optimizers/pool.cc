@@ -16,7 +16,6 @@ struct Share {
   int64_t first, last;
 };
 
-// A width that is known here keeps a bag's sum in registers. 0 stands for any other.
 template <class T, class Id, int kWidth, bool kPlain>
 void PoolBags(const Feature& feature, int64_t first, int64_t last) {
   const Storage& storage = feature.storage;
@@ -33,7 +32,10 @@ void PoolBags(const Feature& feature, int64_t first, int64_t last) {
     return static_cast<char*>(storage.arrays[array].data) + id * bytes;
   };
   const auto fetch = [&](int64_t id) __attribute__((always_inline)) {
-    for (int a = 0; a < arrays; ++a) Fetch<0>(at(a, id), bytes);
+    for (int a = 0; a < arrays; ++a) {
+      encoding == Encoding::kWorking ? Fetch<0>(at(a, id), width * sizeof(T))
+                                     : Fetch<0>(at(a, id), bytes);
+    }
     if (ledger) __builtin_prefetch(ledger->stamps + id);
   };
   std::vector<T> scratch(kPlain ? 0 : 3 * width);
@@ -41,7 +43,7 @@ void PoolBags(const Feature& feature, int64_t first, int64_t last) {
     if (ledger) {
       Row<T> row{width, reinterpret_cast<T*>(at(0, id)), nullptr, {}, 0, true};
       for (int a = 1; a < arrays; ++a) row.slot[a - 1] = reinterpret_cast<T*>(at(a, id));
-      return ledger->Peek(id, row, scratch.data());
+      return ledger->Peek<kWidth>(id, row, scratch.data());
     }
     if constexpr (std::is_same_v<T, float>) {
       if (encoding != Encoding::kWorking) {
@@ -53,9 +55,11 @@ void PoolBags(const Feature& feature, int64_t first, int64_t last) {
   };
 
   int64_t i = bags.Begin(first);
+  CheckIds({ids + i, end - i, bags.ids.wide}, storage.rows, *feature.name);
   for (int64_t k = i; k < std::min(i + ahead, end); ++k) fetch(ids[k]);
   for (int64_t bag = first; bag < last; ++bag) {
     T* const output = static_cast<T*>(feature.output) + bag * feature.stride;
+    if (bag + kBagsAhead < last) Fetch<1>(output + kBagsAhead * feature.stride, width * sizeof(T));
     T held[kWidth ? kWidth : 1], total = 0, squares = 0;
     T* const sum = kWidth ? held : output;
     std::fill_n(sum, width, T(0));
@@ -83,16 +87,10 @@ void PoolShare(const Share& share, Isa isa) {
       PoolBags<T, Id, width(), plain()>(*share.feature, share.first, share.last);
     });
   };
-  using Any = std::integral_constant<int, 0>;
-  if (storage.ledger || storage.arrays[0].encoding != Encoding::kWorking) {
-    return run(Any(), std::false_type());
-  }
-  if constexpr (std::is_same_v<T, float>) {
-    if (storage.width == 16) return run(std::integral_constant<int, 16>(), std::true_type());
-    if (storage.width == 32) return run(std::integral_constant<int, 32>(), std::true_type());
-    if (storage.width == 64) return run(std::integral_constant<int, 64>(), std::true_type());
-  }
-  run(Any(), std::true_type());
+  const bool is_plain = !storage.ledger && storage.arrays[0].encoding == Encoding::kWorking;
+  WithWidth<T>(storage.width, [&](auto width) {
+    is_plain ? run(width, std::true_type()) : run(width, std::false_type());
+  });
 }
 
 }  // namespace
@@ -102,7 +100,6 @@ void Pool(const std::vector<Feature>& features, int threads) {
   int64_t work = 0;
   for (const Feature& feature : features) {
     const Bags& bags = feature.bags;
-    CheckIds(bags.ids, feature.storage.rows, *feature.name);
     PrepareMemory(feature.storage);
     const int64_t cost = (bags.ids.count + bags.count) * feature.storage.width;
     const int64_t size = bags.count / (cost / kShareElements + 1) + 1;
@@ -114,13 +111,10 @@ void Pool(const std::vector<Feature>& features, int threads) {
   const Isa isa = BestIsa();
   ParallelFor(std::min<int64_t>(threads, work / kShareElements), shares.size(), [&](int64_t i) {
     const Feature& feature = *shares[i].feature;
-    if (feature.storage.precise) {
-      (feature.bags.ids.wide ? PoolShare<double, int64_t> : PoolShare<double, int32_t>)(shares[i],
-                                                                                        isa);
-    } else {
-      (feature.bags.ids.wide ? PoolShare<float, int64_t> : PoolShare<float, int32_t>)(shares[i],
-                                                                                      isa);
-    }
+    const bool wide = feature.bags.ids.wide;
+    const auto single = wide ? PoolShare<float, int64_t> : PoolShare<float, int32_t>;
+    const auto precise = wide ? PoolShare<double, int64_t> : PoolShare<double, int32_t>;
+    (feature.storage.precise ? precise : single)(shares[i], isa);
   });
 }
 

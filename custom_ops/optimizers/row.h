@@ -1,8 +1,10 @@
 // What a rule's row body sees, and how it is found.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <utility>
 #include <vector>
@@ -33,17 +35,23 @@ struct Row {
 
   // The mean of g**2, added in an order that no instruction set changes.
   T MeanSquare() const {
-    constexpr int kLanes = 16;
-    T lanes[kLanes] = {};
+    // Vectors keep the lanes in registers: the next row cannot start on a stalled store.
+    typedef T Lanes __attribute__((vector_size(8 * sizeof(T))));
+    Lanes low = {}, high = {}, x;
     int64_t i = 0;
-    for (; i + kLanes <= width; i += kLanes) {
-#pragma GCC unroll 1
-      for (int k = 0; k < kLanes; ++k) lanes[k] += g[i + k] * g[i + k];
+    for (; i + 16 <= width; i += 16) {
+      std::memcpy(&x, g + i, sizeof x), low += x * x;
+      std::memcpy(&x, g + i + 8, sizeof x), high += x * x;
     }
-    for (int k = 0; k < width - i; ++k) lanes[k] += g[i + k] * g[i + k];
-    for (int k = 0; k < 8; ++k) lanes[k] += lanes[k + 8];
-    for (int k = 0; k < 4; ++k) lanes[k] += lanes[k + 4];
-    return ((lanes[0] + lanes[2]) + (lanes[1] + lanes[3])) / static_cast<T>(width);
+    if (i < width) {
+      T rest[16] = {};
+      std::copy(g + i, g + width, rest);
+      std::memcpy(&x, rest, sizeof x), low += x * x;
+      std::memcpy(&x, rest + 8, sizeof x), high += x * x;
+    }
+    x = low + high;
+    return (((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]))) /
+           static_cast<T>(width);
   }
 
  private:
@@ -54,6 +62,17 @@ struct Row {
     for (int64_t i = 0; i < row.width; ++i) body(row.w[i], row.g[i], row.slot[k][i]...);
   }
 };
+
+// Calls body(a constant): the width if it is a usual one, whose loops are then unrolled, or else 0.
+template <class T, class Body>
+void WithWidth([[maybe_unused]] int64_t width, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (width == 16) return body(std::integral_constant<int, 16>());
+    if (width == 32) return body(std::integral_constant<int, 32>());
+    if (width == 64) return body(std::integral_constant<int, 64>());
+  }
+  body(std::integral_constant<int, 0>());
+}
 
 // Declares the scalars of a step that a row body takes, under the names that Python gives them.
 #define TSO_PARAMETERS(...) \

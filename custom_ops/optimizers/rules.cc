@@ -33,7 +33,11 @@ template <class Body, class T>
 void Call(const Row<T>& row, const double* values) {
   typename Body::Parameters parameters;
   std::memcpy(&parameters, values, sizeof(parameters));
-  Body::Apply(row, parameters);
+  WithWidth<T>(row.width, [&](auto width) {
+    Row<T> known = row;
+    if (width() > 0) known.width = width();
+    Body::Apply(known, parameters);
+  });
 }
 
 template <class Body, class T>

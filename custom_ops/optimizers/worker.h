@@ -11,7 +11,6 @@
 namespace tso {
 
 constexpr int64_t kRunElements = 1024;  // A dense run that stays in the first-level cache.
-constexpr int64_t kBagsAhead = 8;       // The bags' gradients are no further than the last level.
 
 // What a thread keeps between steps, so that a step allocates little.
 template <class T>
@@ -20,8 +19,8 @@ struct Scratch {
   std::vector<T> values;
 };
 
-// Updates rows of one variable, for one task.
-template <class T>
+// Updates rows of one variable, for one task. `kWidth` is their width, or 0.
+template <class T, int kWidth>
 class Worker {
  public:
   Worker(const Step& step, const Job& job, Isa isa, Scratch<T>& scratch)
@@ -66,7 +65,7 @@ class Worker {
               const uint32_t* bag_of) {
     bag_of_ = bag_of;
     groups_.Find(occurrences, size);
-    const int64_t width = storage_.width, count = groups_.count;
+    const int64_t width = kWidth ? kWidth : storage_.width, count = groups_.count;
     const int64_t* const ids = groups_.ids.data();
     ahead_ = RowsAhead(width * sizeof(T), storage_.array_count);
     for (int64_t i = 0; i < std::min(ahead_, count); ++i) FetchRow(ids[i]);
@@ -78,18 +77,20 @@ class Worker {
   }
 
  private:
+  int64_t Width() const { return kWidth ? kWidth : row_.width; }
+
   // Each of these finishes row `id`, whose occurrences are [at, end) of the part's `size`.
   void Serve(const CatchUp&, int64_t, int64_t, int64_t, int64_t) {}
 
   void Serve(const LookUp& source, int64_t, int64_t at, int64_t end, int64_t size) {
     for (; at < end; ++at) {
-      std::copy_n(row_.w, row_.width, RowAt<1>(static_cast<T*>(source.rows), at, size));
+      std::copy_n(row_.w, Width(), RowAt<1>(static_cast<T*>(source.rows), at, size));
     }
   }
 
   void Serve(const Gradient& source, int64_t id, int64_t at, int64_t end, int64_t size) {
     const T* const rows = static_cast<const T*>(source.rows);
-    const int64_t width = row_.width;
+    const int64_t width = Width();
     const T* g = RowAt<0>(rows, at++, size);
     for (T* const sum = buffer_; at < end; g = sum) {
       const T* const more = RowAt<0>(rows, at++, size);
@@ -103,38 +104,42 @@ class Worker {
     if (id == 0 && source.bags.skips_zero) return;
     const uint32_t* const positions = groups_.positions.data();
     const T* const weights = static_cast<const T*>(source.bags.weights);
-    const int64_t width = row_.width;
+    const int64_t width = Width();
     const auto of_bag = [&](int64_t i) {
-      return static_cast<const T*>(source.rows) + bag_of_[positions[i]] * width;
+      const int64_t bag = weights ? bag_of_[positions[i]] : positions[i];
+      return static_cast<const T*>(source.rows) + bag * width;
     };
-    const T* g = nullptr;
-    for (T* const sum = buffer_; at < end; ++at) {
+    T held[kWidth ? kWidth : 1];
+    T* const sum = kWidth ? held : buffer_;
+    std::fill_n(sum, width, T(0));
+    for (; at < end; ++at) {
       if (at + kBagsAhead < size) Fetch<0>(of_bag(at + kBagsAhead), width * sizeof(T));
       const T* const more = of_bag(at);
       const T weight = weights ? weights[positions[at]] : 1;
-      if (g) {
-        TSO_INDEPENDENT
-        for (int64_t k = 0; k < width; ++k) sum[k] = g[k] + weight * more[k];
-      } else if (weights) {
-        for (int64_t k = 0; k < width; ++k) sum[k] = weight * more[k];
-      }
-      g = g || weights ? sum : more;
+      TSO_INDEPENDENT
+      for (int64_t k = 0; k < width; ++k) sum[k] += weight * more[k];
     }
-    Update(id, id * width, g);
+    if constexpr (kWidth > 0) std::copy_n(held, kWidth, buffer_);
+    Update(id, id * width, buffer_);
   }
 
   // The row of the batch for occurrence `at`. It also asks for a later one.
   template <int kWrite, class Element>
   Element* RowAt(Element* rows, int64_t at, int64_t size) const {
     const uint32_t* const positions = groups_.positions.data();
-    const int64_t width = row_.width;
+    const int64_t width = Width();
     if (at + ahead_ < size) Fetch<kWrite>(rows + positions[at + ahead_] * width, width * sizeof(T));
     return rows + positions[at] * width;
   }
 
   __attribute__((always_inline)) void FetchRow(int64_t id) const {
     for (int a = 0; a < storage_.array_count; ++a) {
-      Fetch<1>(static_cast<char*>(storage_.arrays[a].data) + id * row_bytes_[a], row_bytes_[a]);
+      const char* const row = static_cast<char*>(storage_.arrays[a].data) + id * row_bytes_[a];
+      if (row_bytes_[a] == kWidth * sizeof(T)) {
+        Fetch<1>(row, kWidth * sizeof(T));
+      } else {
+        Fetch<1>(row, row_bytes_[a]);
+      }
     }
     if (storage_.touches) __builtin_prefetch(storage_.touches + id, 1);
     if (storage_.ledger) __builtin_prefetch(storage_.ledger->stamps + id, 1);
@@ -157,12 +162,12 @@ class Worker {
                        ? static_cast<T*>(array.data) + (array.per_row ? id : offset)
                        : buffer_ + (3 + a) * room_;
     }
-    if (storage_.ledger) storage_.ledger->CatchUp(id, row_, buffer_ + room_);
+    if (storage_.ledger) storage_.ledger->CatchUp<kWidth>(id, row_, buffer_ + room_);
   }
 
   // Applies the rule to what was visited last.
   void Update(int64_t id, int64_t offset, const T* g) {
-    const int64_t count = row_.width;
+    const int64_t count = Width();
     row_.g = g;
     if (const Ledger* ledger = storage_.ledger) {
       ledger->stamps[id] = static_cast<int64_t>(static_cast<uint64_t>(*ledger->clock) + 1);

@@ -104,6 +104,22 @@ def test_dense_ids_of_any_rank_and_the_gradient_of_weights(combiner, mode):
     support.assert_close([pooled, gradient], [expected(weights), slopes])
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("width", [16, 32, 64, 40])
+def test_the_widths_that_are_unrolled(width, exact):
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(ROWS, width)).astype("f")
+    name, config = ("SparseAdam", {}) if exact else ("SparseAdagrad", {"rowwise": True})
+    layer, oracle = bag(table), Oracle(name, [table], **support.arguments(name, config))
+    step = trainer(layer, layer, support.create(name, {**config, "exact": exact}), "eager")
+    for ids, _ in batches(5):
+        step(tf.constant(ids), upstream := rng.normal(size=(len(ids), width)).astype("f"))
+        sparse = [pooling.gradient(upstream + 0.2 * pooling.pool(oracle.weights[0], ids), ids)]
+        oracle.step(support.dense(sparse, oracle.weights) if exact else sparse)
+    support.assert_close(layer.get_weights(), oracle.weights, 1e-4)
+
+
+@pytest.mark.sampled
 @support.cases(support.VARIANTS)
 def test_every_rule_equals_the_oracle(name, config):
     layer, optimizer = bag(combiner="mean", mask_zero=True), support.create(name, config)
@@ -134,6 +150,7 @@ STACKS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:.*(sweep|XLA)")
 @pytest.mark.parametrize(
     ("name", "mode"),
