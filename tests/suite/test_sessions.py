@@ -76,9 +76,11 @@ class SessionTest(TestCase):
             w = v1.Variable([1.0], name="w", use_resource=False)
             tso.optimizers.LazyAdam().apply_gradients([(tf.ones([1]), w)])
 
-    @pytest.mark.skipif(not hasattr(tf, "estimator"), reason="Needs TensorFlow 2.15.")
     @parameterized.parameters(False, True)
     def test_an_estimator_trains_and_resumes(self, is_wrapped):
+        if not hasattr(tf, "estimator"):
+            self.skipTest("Needs TensorFlow 2.15.")
+
         def data():
             return tf.data.Dataset.from_tensors(({"id": [[1], [3], [3]]}, [[1.0], [2.0], [4.0]]))
 

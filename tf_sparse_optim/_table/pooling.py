@@ -114,7 +114,7 @@ def _pool_natively(requests: Sequence[Request], concatenate: bool) -> list[tf.Te
         kinds.append(ledgers[key].layout() if key in ledgers else (-1, -1, -1))
     first, (slots, movers, scales) = local(requests[0].variable), zip(*kinds)
     splits, weights = zip(*(request.bags.for_an_op(working_dtype(first)) for request in requests))
-    widths = [int(request.variable.shape[1]) for request in requests]
+    widths = [int(raw(request.variable).shape[1]) for request in requests]
     outputs = kernels(first).tso_pool(
         state,
         [request.bags.ids for request in requests],

@@ -93,7 +93,13 @@ def copy_values(old: Sequence[Variable], new: Sequence[Variable]) -> None:
 
 def _copy_weights(original: Any, clone: Any) -> None:
     if original.weights:
-        copy_values(original.weights, clone.weights)
+        old_shapes, shapes = (
+            [getattr(w, "shape", None) for w in it.weights] for it in (original, clone)
+        )
+        if shapes == old_shapes:  # In Keras 2 a vocabulary is a weight, but no variable.
+            clone.set_weights(original.get_weights())
+        else:
+            copy_values(original.weights, clone.weights)
         if KERAS_3:
             for old, new in zip(original.weights, clone.weights):
                 new.trainable = old.trainable
