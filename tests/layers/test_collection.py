@@ -162,6 +162,19 @@ def test_shared_tables_and_the_order_survive_saving(file, tmp_path):
     support.assert_close(loaded.get_weights(), model.get_weights())
 
 
+def test_models_that_a_layer_rebuilds_share_no_table():
+    model = tied_model()
+
+    class Critics(keras.layers.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.all = [keras.Model.from_config(model.get_config()) for _ in range(2)]
+            self.all += [keras.models.clone_model(model) for _ in range(2)]
+
+    critics = Critics.from_config({}).all
+    assert len({id(each.get_layer("softmax").table) for each in critics}) == 4
+
+
 def test_ragged_inputs_fit_and_export_in_stock_ops(tmp_path):
     class Ranker(keras.Model):
         def __init__(self):

@@ -1,5 +1,6 @@
 """Who is calling, where Keras and TensorFlow leave no sign of it but their frames."""
 
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -42,7 +43,12 @@ def while_rebuilding() -> dict[Any, Any]:
     """A dict that lasts until the outermost load or clone of a model returns.
 
     Keras's own scope for shared objects misses those in nested models, `.h5` files and clones.
+    What a constructor rebuilds, and each clone, is a model of its own.
     """
-    names = ("from_config", "deserialize_keras_object", "clone_model")
-    frames = [frame for frame in _frames() if frame.f_code.co_name in names]
-    return frames[-1].f_locals.setdefault("tf_sparse_optim_shared", {}) if frames else {}
+    frames = [
+        *itertools.takewhile(lambda f: f.f_code.co_name not in ("__init__", "build"), _frames())
+    ]
+    for names in (("clone_model",), ("from_config", "deserialize_keras_object")):
+        if found := [frame for frame in frames if frame.f_code.co_name in names]:
+            return found[-1].f_locals.setdefault("tf_sparse_optim_shared", {})
+    return {}
