@@ -66,11 +66,7 @@ def main(_: list[str]) -> None:
     print(f"{'the most rated movies':30}{np.isin(test['movie'], popular).mean():14.3f}")
     for label, make, optimizer in (
         ("stock layers, full softmax", Full, keras.optimizers.Adam),
-        (
-            "SampledSoftmax, exact",
-            Sampled,
-            lambda rate: tso.optimizers.SparseAdam(rate, exact=True),
-        ),
+        ("SampledSoftmax, SparseAdam", Sampled, tso.optimizers.SparseAdam),
     ):
         keras.utils.set_random_seed(0)
         model, x = make(), {name: train[name] for name in ("history", "movie")}

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import bitwise
 
-from tf_sparse_optim.puma._crossbar.format import NORMAL_UNIT, Format
+from tf_sparse_optim.puma._crossbar.config import NORMAL_UNIT, Format
 
 
 def _mix(x: Any) -> tf.Tensor:

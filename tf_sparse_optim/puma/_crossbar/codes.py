@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
-from tf_sparse_optim.puma._crossbar.format import top_code
+from tf_sparse_optim.puma._crossbar.config import top_code
 
 
 def range_of(x: tf.Tensor, fixed: float | None, axis: list[int] | None = None) -> tf.Tensor:

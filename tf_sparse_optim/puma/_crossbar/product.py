@@ -11,8 +11,7 @@ from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.puma._crossbar import cells as _cells
 from tf_sparse_optim.puma._crossbar import codes as _codes
 from tf_sparse_optim.puma._crossbar import steps as _steps
-from tf_sparse_optim.puma._crossbar.config import Crossbar, as_crossbar, seeded
-from tf_sparse_optim.puma._crossbar.format import Format, top_code
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar, seeded, top_code
 from tf_sparse_optim.puma._crossbar.window import Window, shape_of
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow import bitwise
 
 from tf_sparse_optim.puma._crossbar import cells as _cells
-from tf_sparse_optim.puma._crossbar.format import Format, ceil_div
+from tf_sparse_optim.puma._crossbar.config import Format, ceil_div
 
 
 def _fold(count: int, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:

@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.keras_api import current, keras, register, require_working_keras
 from tf_sparse_optim.puma._crossbar import product as _product
-from tf_sparse_optim.puma._crossbar.config import Crossbar, as_crossbar, seeded
-from tf_sparse_optim.puma._crossbar.format import Format
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar, seeded
 from tf_sparse_optim.puma._crossbar.window import Window, shape_of
 
 # While set, it is called with (layer, images, kernel) in place of each layer's product.

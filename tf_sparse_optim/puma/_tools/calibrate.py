@@ -11,8 +11,7 @@ from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.keras.cloning import layers_in
 from tf_sparse_optim._host.keras_api import keras
 from tf_sparse_optim.puma._crossbar import steps as _steps
-from tf_sparse_optim.puma._crossbar.config import Crossbar
-from tf_sparse_optim.puma._crossbar.format import Format, ceil_div
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, ceil_div
 from tf_sparse_optim.puma._crossbar.product import integer_matmul
 from tf_sparse_optim.puma._tools import probe as _probe
 

@@ -14,8 +14,7 @@ from tf_sparse_optim._host.keras_api import keras
 from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim.puma._crossbar import codes as _codes
 from tf_sparse_optim.puma._crossbar import product as _product
-from tf_sparse_optim.puma._crossbar.config import Crossbar
-from tf_sparse_optim.puma._crossbar.format import ceil_div
+from tf_sparse_optim.puma._crossbar.config import Crossbar, ceil_div
 from tf_sparse_optim.puma._layers import layers as _layers
 
 Visit = Callable[[Any, tf.Tensor, tf.Tensor], tf.Tensor]

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim.puma._crossbar import product as _product
 from tf_sparse_optim.puma._crossbar import steps as _steps
-from tf_sparse_optim.puma._crossbar.format import Format, ceil_div
+from tf_sparse_optim.puma._crossbar.config import Format, ceil_div
 from tf_sparse_optim.puma._tools import probe as _probe
 
 Report = dict[str, dict[str, float]]
