@@ -69,7 +69,7 @@ def reshard(name, path):
 
 
 @keras_2_only
-@cases("exact", ["exact", "lean", "ema", "average_of_lookahead"])
+@cases("exact ema", ["exact", "lean", "ema", "average_of_lookahead"])
 def test_a_checkpoint_of_two_shards_loads_with_three(chief, name, tmp_path):
     rewound, loaded, resumed = chief(reshard, name, str(tmp_path / "step"))
     assert len(loaded) >= 2

@@ -48,6 +48,11 @@ _WHOLE_READ = (
 )
 
 
+def _is_for_later() -> bool:
+    """Whether this is a trace, other than that in which a checkpoint restores several devices."""
+    return not (tf.executing_eagerly() or stack.called_from(stack.CHECKPOINT))
+
+
 class Table:
     """Any variable that an optimizer trains has one, however small.
 
@@ -242,7 +247,7 @@ class Table:
             return
         is_eager, variable = tf.executing_eagerly(), self.variable
         followers = self.followers if writes and not exporting() else []
-        followers = [f for f in followers if not is_eager or f.is_listening(variable)]
+        followers = [f for f in followers if _is_for_later() or f.is_listening(variable)]
         needs_rows = followers or self._ledger is not None
         rows = rows_of(ids, variable) if needs_rows else Rows()
         if self.is_looked_up:
@@ -275,12 +280,12 @@ class Table:
         follower, variable = of(), self.variable
         if follower is None or variable is None or exporting():
             return
-        is_listening = not tf.executing_eagerly() or follower.is_listening(variable)
+        is_listening = _is_for_later() or follower.is_listening(variable)
         if writes and is_listening:
             self._outside_a_step(follower.before_write, Rows())
         elif is_listening and key_of(variable) in follower.shown:
             self.refresh(follower, rows_of(ids, variable))
-        if writes and tf.executing_eagerly():
+        if writes and not _is_for_later():
             follower.after_setting(variable)
             self.follow(follower, (), begins=True)
 

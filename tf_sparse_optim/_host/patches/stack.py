@@ -9,8 +9,9 @@ from typing import Any
 
 SAVED_MODEL = "tensorflow.python.saved_model.save"
 DATASET = "tensorflow.python.data.ops.structured_function"
+CHECKPOINT = "tensorflow.python.checkpoint."
 LOADING = (
-    "tensorflow.python.checkpoint.",
+    CHECKPOINT,
     "keras.src.saving.",
     "keras.src.legacy.saving.",
     "tf_keras.src.saving.",
