@@ -68,6 +68,7 @@ def sum_duplicates(ids: Any, values: Any) -> tuple[tf.Tensor, tf.Tensor]:
         ids, values = tf.reshape(ids, [-1]), tf.reshape(values, shape)
         values.set_shape(ids.shape.concatenate(row))
     ids, positions = distinct(ids)
+    # `tensor_scatter_nd_add` into zeros is a fifth to two thirds slower on a big batch.
     return ids, tf.math.unsorted_segment_sum(values, positions, tf.size(ids))
 
 
