@@ -46,7 +46,7 @@ def test_pooled_ranking_is_as_good_as_with_stock_layers():
 
 
 @pytest.mark.extended
-def test_sampled_retrieval_is_about_as_good_as_the_full_softmax():
+def test_sampled_retrieval_has_the_recall_that_the_manual_states():
     report = run_python("-m", "examples.retrieval").stdout
     popular, full, sampled = map(float, re.findall(r"  (\d\.\d{3})\b", report))
-    assert sampled > max(0.9 * full, popular)
+    assert sampled > max(0.8 * full, 1.5 * popular)
