@@ -1,15 +1,24 @@
 """MirroredStrategy on two CPU devices of this process."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_sparse_optim as tso
 from tests import support
-from tests.distribute.training import CASES, FITS, Run, assert_as_on_one_device, cases
+from tests.distribute.training import (
+    CASES,
+    FITS,
+    RESUMED,
+    Run,
+    assert_as_on_one_device,
+    cases,
+    through_deltas,
+)
 from tf_sparse_optim._host.keras_api import raw
 
 
-@cases("loss_scaling exact_bags", CASES)
+@cases("loss_scaling exact_bags keyed_exact", CASES)
 def test_a_custom_loop_equals_one_device(strategy, name):
     replicas = Run(name, strategy).loop().results()
     assert len(replicas) == 2
@@ -19,6 +28,21 @@ def test_a_custom_loop_equals_one_device(strategy, name):
 @cases("gradient_noise", FITS)
 def test_fit_equals_one_device(strategy, name):
     assert_as_on_one_device(Run(name, strategy).fit().results(), name, "fit")
+
+
+@cases("keyed_exact", RESUMED)
+def test_deltas_resume_on_every_replica(strategy, name, tmp_path):
+    assert_as_on_one_device(through_deltas(name, tmp_path, *[lambda: strategy] * 2), name)
+
+
+def test_the_maps_of_replicas_stay_equal(strategy):
+    run = Run("keyed", strategy).loop()
+    table = run.model.layers[0]
+    table.remove(table.items()[0][:2]), table.assign([-5, -6, -7], np.ones((3, 4)))
+    run.loop()
+    assert table.statistics().evicted > 10
+    for weight in table.weights:
+        support.assert_same(*([copy.numpy()] for copy in raw(weight).values))
 
 
 def test_eager_steps_equal_one_device(strategy):

@@ -15,10 +15,12 @@ from tests.distribute.training import (
     CASES,
     FITS,
     IDS,
+    RESUMED,
     TARGETS,
     Run,
     assert_as_on_one_device,
     cases,
+    through_deltas,
 )
 
 pytestmark = pytest.mark.cluster
@@ -53,9 +55,19 @@ def train(name, how):
     return results
 
 
-@cases("stock_embedding", CASES)
+@cases("stock_embedding keyed", CASES)
 def test_a_custom_loop_equals_one_device(workers, name):
     assert_as_on_one_device(on_all(workers, train, name, "loop"), name)
+
+
+def resume_from_deltas(name, directory):
+    return through_deltas(name, directory, strategy, strategy)[0]
+
+
+@cases("keyed_exact", RESUMED)
+def test_the_chief_saves_deltas_for_all(workers, name, tmp_path):
+    assert_as_on_one_device(on_all(workers, resume_from_deltas, name, tmp_path), name)
+    assert len(os.listdir(tmp_path)) == 4
 
 
 @support.keras_2_only

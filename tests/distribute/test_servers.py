@@ -14,10 +14,12 @@ from tests.distribute.training import (
     CASES,
     FITS,
     IDS,
+    RESUMED,
     Run,
     assert_as_on_one_device,
     cases,
     slots,
+    through_deltas,
 )
 from tests.support import KERAS_3, keras, keras_2_only
 from tf_sparse_optim import optimizers as ours
@@ -57,6 +59,33 @@ def test_fit_equals_the_unsharded_run(chief, name):
     assert_as_on_one_device(chief(train, name, "fit"), name, "fit")
 
 
+def reshard_deltas(name, directory, before, after):
+    return through_deltas(name, directory, lambda: coordinator(before), lambda: coordinator(after))
+
+
+@cases("keyed_exact", RESUMED)
+def test_deltas_load_with_another_number_of_shards(chief, name, tmp_path):
+    found = chief(reshard_deltas, name, tmp_path, SHARDS, 1 if KERAS_3 else 3)
+    assert_as_on_one_device(found, name)
+    assert (run := Run(name, build=False)).checkpoints(tmp_path).restore()
+    assert_as_on_one_device(run.loop(4).results(), name)
+
+
+def edit_keys():
+    table = (run := Run("keyed_exact", coordinator()).loop()).model.layers[0]
+    assert len(run.model.weights) == 3 * SHARDS + 4 * SHARDS + 1
+    return edited(table)
+
+
+def edited(table):
+    table.remove(table.items()[0][:2]), table.assign([-5, -6, -7], np.ones((3, 4)))
+    return [*map(np.array, table.items()), table.size(), table.statistics()]
+
+
+def test_keys_are_sharded_and_can_be_edited(chief):
+    support.assert_close(chief(edit_keys), edited(Run("keyed_exact").loop().model.layers[0]))
+
+
 def reshard(name, path):
     run = Run(name, coordinator(2)).loop(0, 3)
     run.checkpoint.write(path)
@@ -69,7 +98,7 @@ def reshard(name, path):
 
 
 @keras_2_only
-@cases("exact ema", ["exact", "lean", "ema", "average_of_lookahead"])
+@cases("exact ema", ["keyed", "exact", "lean", "ema", "average_of_lookahead"])
 def test_a_checkpoint_of_two_shards_loads_with_three(chief, name, tmp_path):
     rewound, loaded, resumed = chief(reshard, name, str(tmp_path / "step"))
     assert len(loaded) >= 2

@@ -67,6 +67,13 @@ class Pooling(tso.layers.EmbeddingBag):
         return keras.KerasTensor(self.compute_output_shape(ids.shape))
 
 
+class Keyed(tso.layers.KeyedEmbedding):
+    """Too small for its keys."""
+
+    def __init__(self, rows, width, **kwargs):
+        super().__init__(rows // 3, width, **{"min_count": 2, "seed": 1, **kwargs})
+
+
 def gradient_noise():
     return tso.callbacks.GradientNoise(seed=1)
 
@@ -89,6 +96,13 @@ CASES = {
     "exact_tensorflow_path": Case(exact, native=False),
     "bags": Case(lambda: ours.SparseAdam(0.05), table=Pooling),
     "exact_bags": Case(exact, table=Pooling),
+    "keyed": Case(adam, table=Keyed),
+    "keyed_exact": Case(exact, table=Keyed),
+    "keyed_tensorflow_path": Case(
+        lambda: ours.MovingAverage(adam(gradient_accumulation_steps=2), 0.5),
+        table=Keyed,
+        native=False,
+    ),
     "ema": Case(lambda: adam(use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3)),
     "accumulation": Case(lambda: adam(gradient_accumulation_steps=2)),
     "average_of_lookahead": Case(lambda: ours.MovingAverage(ours.Lookahead(adam(), 3), 0.5)),
@@ -106,7 +120,9 @@ CASES = {
     "write_noise": Case(adam, lambda: tso.callbacks.WriteNoise(0.02, 1, seed=1), by_place=True),
     "sliced": Case(lambda: tso.puma.SlicedTraining.panther(adam(), rounding="nearest", seed=1)),
 }
+RESUMED = ["keyed", "keyed_exact", "keyed_tensorflow_path", "exact", "ema", "average_of_lookahead"]
 FITS = [
+    "keyed",
     "exact",
     "ema",
     "average_of_lookahead",
@@ -166,7 +182,9 @@ class Run:
         share, variables = slice(bounds[replica], bounds[replica + 1]), self.model.trainable_weights
         is_scaled = isinstance(optimizer, keras.mixed_precision.LossScaleOptimizer)
         with tf.GradientTape() as tape:
-            errors = self.model(tf.constant(IDS)[share]) - tf.constant(TARGETS)[share]
+            errors = (
+                self.model(tf.constant(IDS)[share], training=True) - tf.constant(TARGETS)[share]
+            )
             loss = tf.reduce_sum(errors**2) / BATCH
             if is_scaled:
                 loss = (optimizer.scale_loss if support.KERAS_3 else optimizer.get_scaled_loss)(
@@ -205,6 +223,11 @@ class Run:
         )
         return self
 
+    def checkpoints(self, directory):
+        with self.strategy.scope():
+            self.model.compile(self.optimizer)
+        return tso.tables.Checkpoints(self.model, directory)
+
     def results(self):
         """The step count, the weights and any averages, once for each local replica."""
         found = [[int(self.optimizer.iterations.numpy()), *v] for v in self._read(self.tables)]
@@ -229,6 +252,20 @@ def assert_as_on_one_device(replicas, name, how="loop"):
     support.assert_close(replicas[0], on_one_device(name, how), CASES[name].tolerance)
     for other in replicas[1:]:
         support.assert_same(other, replicas[0])
+
+
+def through_deltas(name, directory, first, second):
+    """The results of a run that is resumed halfway, under the strategy that `second` gives."""
+    checkpoints = (run := Run(name, first())).checkpoints(directory)
+    for step in range(4):
+        run.loop(step, step + 1)
+        path = checkpoints.save()
+    assert path is None or "delta" in path
+    run = Run(name, second(), build=False)
+    assert run.checkpoints(directory).restore() == int(
+        checkpoints.model.optimizer.iterations.numpy()
+    )
+    return run.loop(4).results()
 
 
 def slots(run):

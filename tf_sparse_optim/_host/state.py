@@ -31,6 +31,9 @@ class Slot:
         only_for: Which variables have it. None is all.
         is_stock: Whether the stock optimizer has it too. The others are saved after those.
         is_square: Whether it cannot be negative.
+        in_a_new_row: What it holds once a row goes to a new key: its `fill`, the row's new weights,
+            or the same as before.
+        is_shortcut: Whether it only saves work, so that its `fill` is always right.
     """
 
     name: str
@@ -43,6 +46,12 @@ class Slot:
     only_for: Callable[[Variable], bool] | None = None
     is_stock: bool = True
     is_square: bool = False
+    in_a_new_row: Literal["fill", "weights", "same"] = "fill"
+    is_shortcut: bool = False
+
+    @property
+    def has_rows(self) -> bool:
+        return self.per in ("element", "row")
 
     @property
     def saved_name(self) -> str:

@@ -31,8 +31,8 @@ class RunningAverage(Follower):
 
     def slots(self) -> list[Slot]:
         return [
-            Slot("average"),
-            Slot("average_stamp", per="row", dtype=tf.float64, is_stock=False),
+            Slot("average", in_a_new_row="weights"),
+            Slot("average_stamp", per="row", dtype=tf.float64, is_stock=False, in_a_new_row="same"),
             Slot("average_clock", per="optimizer", fill=_FORGET, dtype=tf.float64, is_stock=False),
         ]
 

@@ -4,8 +4,8 @@ Each row has a stamp, the step up to which it is true. The history is a ring wit
 recent step `l`, which tells a row stamped `l` how to catch up. Every step also catches up a few
 rows in turn, so that no stamp outlives its entry. The native twin is in `ledger.h`.
 
-None of this is saved. The ledger is settled before anyone reads or writes the table or its slots,
-so files hold exactly what the dense optimizer's would.
+The ledger is settled before anyone else reads or writes the table or its slots, so Keras's files
+hold exactly what the dense optimizer's would. Only `tso.tables.Checkpoints` saves it as it is.
 """
 
 import math
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute.lock import locked
+from tf_sparse_optim._host.distribute.lock import is_locked_eagerly, locked
 from tf_sparse_optim._host.distribute.servers import near
 from tf_sparse_optim._host.distribute.variables import (
     beside,
@@ -32,7 +32,7 @@ from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.native._library import threads
 from tf_sparse_optim.ops._checks import valid_ids
 from tf_sparse_optim.ops._duplicates import rows_of
-from tf_sparse_optim.ops._rows import Rows, across_row, assign, end_sparse_access, read
+from tf_sparse_optim.ops._rows import Rows, across_row, assign, end_sparse_access, note_write, read
 
 # Columns of the history: the log of the weight decay so far, as it was at the entry's step and
 # when its sums last changed; then one sum for each node.
@@ -101,6 +101,18 @@ class Ledger:
     def _books(self) -> _Books:
         return _Books(*map(local, self._all_books))
 
+    @property
+    def coasting(self) -> Coasting:
+        return self._coasting
+
+    @property
+    def slots(self) -> list[Variable]:
+        return self._table_and_slots[1:]
+
+    def state(self) -> dict[str, Variable]:
+        """The books that do not follow from the coasting."""
+        return dict(zip(_Books._fields[:3], self._all_books))
+
     def handles(self) -> list[tf.Tensor]:
         return [variable.handle for variable in (*self._arrays(), *self._books())]
 
@@ -108,7 +120,9 @@ class Ledger:
         """How many slots there are, and which are the coasting's `mover` and `scale`."""
         return len(self._coasting.rates), self._coasting.mover, self._coasting.scale
 
-    def _native_arguments(self, ids: tf.Tensor | None) -> dict[str, Any]:
+    def _before_native_op(self, ids: tf.Tensor | None) -> dict[str, Any]:
+        """Notes its writes, but for those of `turns`, and returns its arguments."""
+        note_write(self._arrays()[0], ids)
         return {
             "state": self.handles(),
             "ids": [] if ids is None else [tf.cast(ids, tf.int64)],
@@ -149,8 +163,9 @@ class Ledger:
         """
         stamps, given = self._books().stamps, [] if ids is None else [tf.cast(ids, tf.int64)]
         if ops := kernels(stamps):
-            ops.tso_catch_up(**self._native_arguments(ids))
-        elif tf.executing_eagerly():
+            ops.tso_catch_up(**self._before_native_op(ids))
+        elif tf.executing_eagerly() and not is_locked_eagerly():
+            note_write(self._arrays()[0], ids)  # The function may be older than the journal.
             # In one call, which Ctrl-C cannot stop between a row and its stamp.
             specs = [tf.TensorSpec([None], tf.int64)] * len(given)
             # A server could not run it, as it does not know the one that has the lock.
@@ -187,17 +202,17 @@ class Ledger:
         if (ops := kernels(table)) is None:
             return None
         show_to_tapes(table)
-        rows = ops.tso_look_up(**self._native_arguments(ids), dtype=table.dtype)
+        rows = ops.tso_look_up(**self._before_native_op(ids), dtype=table.dtype)
         rows.set_shape(ids.shape.concatenate(table.shape[1:]))
         return rows
 
     def peek(self, ids: tf.Tensor) -> tf.Tensor:
         """The caught-up rows for a vector of ids, leaving the table as it is."""
-        return self._caught_up(Rows(ids))[0]
+        return self.caught_up(Rows(ids))[0]
 
     def step_natively(self, ops: Any, ids: tf.Tensor | None, step: Mapping[str, Any]) -> tf.Tensor:
         """`step` has the op's other arguments. Returns the count of skipped rows."""
-        return ops.tso_apply_exact(**self._native_arguments(ids), **step)
+        return ops.tso_apply_exact(**self._before_native_op(ids), **step)
 
     def step(
         self, rows: Rows, update: Callable[[], tf.Tensor], drive: tf.Tensor, decay: tf.Tensor
@@ -209,21 +224,37 @@ class Ledger:
         result = update()
         rows.fill(books.stamps, now)
         self._advance(drive, decay)
-        share = -(-self._rows // (HISTORY - 1))
-        turn = now % (HISTORY - 1) * share + tf.range(share, dtype=tf.int64)
-        self._visit(Rows(valid_ids(turn, self._rows) if in_xla() else turn[turn < self._rows]))
+        self._visit(self.turns(now[None]))
         return result
+
+    def turns(self, steps: tf.Tensor) -> Rows:
+        """The rows whose turn it is in these steps."""
+        share = -(-self._rows // (HISTORY - 1))
+        firsts = steps[:, None] % (HISTORY - 1) * share
+        turn = tf.reshape(firsts + tf.range(share, dtype=tf.int64), [-1])
+        return Rows(valid_ids(turn, self._rows) if in_xla() else turn[turn < self._rows])
+
+    def forgive(self, rows: Rows) -> None:
+        """These rows have missed nothing."""
+        rows.fill(self._books().stamps, read(self._books().clock))
+
+    def moved_since(self, step: int) -> np.ndarray:
+        """The rows whose caught-up weights may differ from those at this earlier step."""
+        books = self._books()
+        has_decay = read(books.history)[read(books.clock) % HISTORY, _DECAY_THEN] != 0
+        oldest = 0 if has_decay else step - self._coasting.window
+        return np.flatnonzero(read(books.stamps).numpy() >= oldest)
 
     def _visit(self, rows: Rows) -> None:
         books = self._books()
         now = read(books.clock)
         if rows.ids is not None and not in_xla():
             rows = Rows(tf.boolean_mask(rows.ids, rows.read(books.stamps) < now))
-        for variable, values in zip(self._arrays(), self._caught_up(rows)):
+        for variable, values in zip(self._arrays(), self.caught_up(rows)):
             rows.write(variable, values)
         rows.fill(books.stamps, now)
 
-    def _caught_up(self, rows: Rows) -> list[tf.Tensor]:
+    def caught_up(self, rows: Rows) -> list[tf.Tensor]:
         books, mover, scale = self._books(), self._coasting.mover, self._coasting.scale
         now, stamps = read(books.clock), rows.read(books.stamps)
         w, *slots = (rows.read(variable) for variable in self._arrays())

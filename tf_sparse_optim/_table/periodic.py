@@ -1,5 +1,6 @@
 """A visit, once in so many steps, to the rows that have moved since the last one."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection
 
@@ -54,19 +55,12 @@ class Periodic(Follower):
         )
 
     def slots(self) -> list[Slot]:
-        name, listed = self._name, self._has_list
+        own = functools.partial(Slot, is_stock=False, in_a_new_row="same")
+        listed = functools.partial(own, dtype=tf.int64, only_for=self._has_list, is_shortcut=True)
         return [
-            Slot(name, None, "row", 0, tf.bool, only_for=self._only_for, is_stock=False),
-            Slot(f"{name}_list", None, "row", 0, tf.int64, only_for=listed, is_stock=False),
-            Slot(
-                f"{name}_count",
-                None,
-                "variable",
-                _UNLISTED,
-                tf.int64,
-                only_for=listed,
-                is_stock=False,
-            ),
+            own(self._name, per="row", dtype=tf.bool, only_for=self._only_for),
+            listed(f"{self._name}_list", per="row"),
+            listed(f"{self._name}_count", per="variable", fill=_UNLISTED),
         ]
 
     def flags(self, variable: Variable) -> tf.Variable:

@@ -31,10 +31,12 @@ from tf_sparse_optim._host.patches.access import listen
 from tf_sparse_optim._host.patches.calls import before_each_call, uninterrupted
 from tf_sparse_optim._host.sessions import in_session
 from tf_sparse_optim._host.tracing import outermost_graph
+from tf_sparse_optim._table.companions import Companions
 from tf_sparse_optim._table.follower import Follower
+from tf_sparse_optim._table.journal import Journal
 from tf_sparse_optim._table.ledger import Ledger
 from tf_sparse_optim.ops._duplicates import rows_of
-from tf_sparse_optim.ops._rows import Rows, end_sparse_access
+from tf_sparse_optim.ops._rows import Rows, end_sparse_access, note_write
 
 _TABLE, _LOOKED_UP = "tf_sparse_optim_table", "tf_sparse_optim_looked_up"
 _SWEEPS_BEFORE_WARNING = 4
@@ -59,11 +61,12 @@ class Table:
     Attributes:
         is_looked_up: Whether lookups come here, and so can see caught-up rows.
         when_looked_up: Called if that becomes true later.
+        companions: Its optimizers' slots, and the journal.
         is_read_by_dataset: Whether `tf.data` has traced a read. It runs no Python before a call.
     """
 
     def __init__(self, variable: Variable) -> None:
-        self.name = path_of(variable)
+        self.name, self.companions = path_of(variable), Companions()
         self.is_looked_up = self.is_read_by_dataset = False
         self.when_looked_up: weakref.WeakMethod[Callable[[Variable], None]] | None = None
         self._traces_that_read_all: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
@@ -107,8 +110,8 @@ class Table:
         return self._is_on_a_tape if graph is None else graph in self._traces_that_read_all
 
     @property
-    def has_ledger(self) -> bool:
-        return self._ledger is not None
+    def ledger(self) -> Ledger | None:
+        return self._ledger
 
     # Our own accesses.
 
@@ -117,7 +120,7 @@ class Table:
         self._is_on_a_tape = False
         if self._ledger is not None:
             self._catch_up(rows)
-        self._serve_later_subscribers(writes=True)
+        self.serve_later_subscribers(writes=True)
         for follower in self.followers:
             if follower is not writer:
                 follower.before_write(self.variable, rows)
@@ -132,10 +135,22 @@ class Table:
         self.before_write(rows, writer)
         rows.write(local(self.variable), values, stream)
 
+    def renew(self, rows: Rows, values: tf.Tensor) -> None:
+        """Starts rows afresh with these values, in every optimizer. All replicas must do the same.
+
+        Nobody need be told first, as nothing of their past is kept.
+        """
+        if ledger := self.ledger_for_reading():
+            ledger.forgive(rows)
+        self.serve_later_subscribers(writes=True)
+        self.companions.renew(self.variable, rows, tf.cast(values, self.variable.dtype))
+        rows.write(local(self.variable), values)
+
     @contextlib.contextmanager
     def written_by_others(self, rows: Rows) -> Iterator[None]:
         """For a stock optimizer, which may use raw ops, and methods that overstate their rows."""
         self.before_write(rows)
+        note_write(local(self.variable), rows.ids)
         self._declared_writes += 1
         try:
             yield
@@ -162,7 +177,7 @@ class Table:
         if exporting():
             self.settle()
             return None
-        self._serve_later_subscribers(writes=False)
+        self.serve_later_subscribers(writes=False)
         self.is_read_by_dataset = self.is_read_by_dataset or stack.called_from(stack.DATASET)
         if ledger is not None:
             self._ledgers_of_traces[outermost_graph()] = ledger
@@ -206,6 +221,12 @@ class Table:
             for slot in slots if not in_session() else ():
                 listen(slot, functools.partial(self._hear_of_slot, weakref.ref(follower)))
 
+    def journal(self) -> Journal:
+        """From the first call on, all writes are noted."""
+        if self.companions.journal is None:
+            self._subscriptions += 1
+        return self.companions.journal or self.companions.start_journal(self.variable)
+
     def attach(self, ledger: Ledger | None) -> None:
         """Makes `ledger` the one that may leave rows behind."""
         if ledger is not self._ledger:
@@ -226,7 +247,7 @@ class Table:
             ledger.owes += 1
 
         self.attach(ledger)
-        self._serve_later_subscribers(writes=True)
+        self.serve_later_subscribers(writes=True)
         before_each_call(owe)
         if (graph := outermost_graph()) is not None:
             self._ledgers_of_traces[graph] = ledger
@@ -257,7 +278,7 @@ class Table:
         if self.is_looked_up and ids is None and not writes:
             self._share_the_buffer()
         if writes:
-            self._serve_later_subscribers(writes=True)
+            self.serve_later_subscribers(writes=True)
         for follower in followers:
             with uninterrupted():
                 follower.before_write(variable, rows)
@@ -300,20 +321,19 @@ class Table:
 
     # Subscribers that are newer than a trace.
 
-    def _serve_later_subscribers(self, writes: bool) -> None:
+    def serve_later_subscribers(self, writes: bool) -> None:
         if tf.executing_eagerly() or in_session():
             return
-        known, ledger, followers = (
-            self._subscriptions,
-            self._ledger,
-            weakref.WeakSet(self.followers),
-        )
+        known, ledger, journal = self._subscriptions, self._ledger, self.companions.journal
+        followers = weakref.WeakSet(self.followers)
 
         def before_call() -> None:
             if self._subscriptions == known:
                 return
             if self._ledger is not ledger:
                 self._settle_for_a_call(_OLDER_TRACE)
+            if (writes or ledger) and self.companions.journal is not journal:
+                self.journal().lose_track()
             for follower in self.followers if writes else ():
                 if follower not in followers and follower.is_listening(self.variable):
                     self._warn("An average or a wrapper", _OLDER_TRACE)

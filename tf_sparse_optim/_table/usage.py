@@ -91,7 +91,7 @@ class Usage:
                 f"a {self.whole_uses[0]} op takes the whole table on every step. Apply it to the "
                 "rows that were looked up, or outside the step."
             ]
-        if self.reads_whole and table.has_ledger:
+        if self.reads_whole and table.ledger:
             return [_SETTLE]
         is_mixed = self.reads_rows and self.reads_whole and not (table.is_looked_up or in_xla())
         return [_COPY] if is_mixed else []

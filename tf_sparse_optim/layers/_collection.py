@@ -17,6 +17,7 @@ from tf_sparse_optim.layers._features import (
     look_up_features,
     table_from,
 )
+from tf_sparse_optim.layers._keyed import KeyedEmbedding
 
 
 @register
@@ -24,7 +25,8 @@ class EmbeddingCollection(keras.layers.Layer):
     """Looks up and pools all of a model's features in one op.
 
     `layer(ids, weights=None)` takes dicts by feature name, of which `weights` may leave any out. Id
-    0 of a table with `mask_zero` is padding: it gives zeros, counts in no sum, and is not trained.
+    0 of a table with `mask_zero` is padding, as is a keyed table's `mask_value`: it gives zeros,
+    counts in no sum, and is not trained.
 
     Args:
         features: Maps each name to a `Feature`, or to a table. Tables may differ in width.
@@ -116,12 +118,16 @@ class EmbeddingCollection(keras.layers.Layer):
                     f"The ids of `{name}` must be {expected} to be concatenated, got {shape}."
                 )
 
-    def call(self, ids: Any, weights: Any = None) -> Any:
+    def call(self, ids: Any, weights: Any = None, training: Any = None) -> Any:
         self._check_names(ids, weights)
-        return look_up_features(self, self._features, ids, weights or {}, self.concatenate)
+        features, weights = self._features, weights or {}
+        return look_up_features(self, features, ids, weights, self.concatenate, training)
 
-    def compute_output_spec(self, ids: Any, weights: Any = None) -> Any:
+    def compute_output_spec(self, ids: Any, weights: Any = None, training: Any = None) -> Any:
         self._check_names(ids, weights)
+        for name, feature in self._features.items():
+            if isinstance(feature.table, KeyedEmbedding):
+                feature.table.compute_output_spec(ids[name])  # It refuses floats.
         if self.concatenate:
             width = sum(feature.table.output_dim for feature in self._features.values())
             return output_spec((next(iter(ids.values())).shape[0], width), self.compute_dtype)

@@ -8,12 +8,12 @@ from tf_sparse_optim._host.distribute.supported import (
     refuse_shards_in_keras_3,
 )
 from tf_sparse_optim._host.keras_api import register, require_working_keras
-from tf_sparse_optim._host.patches import stack
+from tf_sparse_optim.layers._held import Holdable
 from tf_sparse_optim.layers._table_layer import TableLayer
 
 
 @register
-class Embedding(TableLayer):
+class Embedding(Holdable, TableLayer):
     """Keras's `Embedding`, with its arguments and weights, made for big tables.
 
     A lookup never copies the table. An id that is negative or too large is an error; under XLA,
@@ -33,8 +33,6 @@ class Embedding(TableLayer):
     >>> float(layer.losses[0])
     4.0
     """
-
-    _is_held = False  # By a layer that may share it with others.
 
     def __init__(
         self,
@@ -63,16 +61,4 @@ class Embedding(TableLayer):
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        identity = {"shared_as": id(self)} if self._is_held else {}
-        return {**super().get_config(), "lookup_l2": self.lookup_l2, **identity}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Embedding":
-        """The table that `get_config` describes. One that layers share is made once a model."""
-        config = dict(config)
-        if (identity := config.pop("shared_as", None)) is None:
-            return super().from_config(config)
-        if identity not in (made := stack.while_rebuilding()):
-            made[identity] = super().from_config(config)
-            made[identity]._is_held = True
-        return made[identity]
+        return {**super().get_config(), "lookup_l2": self.lookup_l2}

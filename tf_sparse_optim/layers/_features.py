@@ -9,14 +9,17 @@ import tensorflow as tf
 from tf_sparse_optim._host.arguments import choice
 from tf_sparse_optim._host.keras_api import keras
 from tf_sparse_optim._table.pooling import pool
-from tf_sparse_optim.layers._embedding import Embedding
+from tf_sparse_optim.layers._held import Holdable
 from tf_sparse_optim.ops._bags import COMBINERS
 
 
 def hold_table(name: str, table: object) -> None:
     """For a layer that looks rows up in `table` without calling it."""
-    if not isinstance(table, Embedding):
-        raise TypeError(f"`{name}` must be a tso.layers.Embedding or EmbeddingBag, got {table!r}.")
+    if not isinstance(table, Holdable):
+        raise TypeError(
+            f"`{name}` must be a tso.layers.Embedding, EmbeddingBag or KeyedEmbedding, got "
+            f"{table!r}."
+        )
     if table.activity_regularizer is not None:
         raise ValueError(
             f"'{table.name}' is not called here, so its `activity_regularizer` would not act."
@@ -24,12 +27,12 @@ def hold_table(name: str, table: object) -> None:
     table._is_held = True
 
 
-def config_of(table: Embedding) -> dict[str, Any]:
+def config_of(table: Holdable) -> dict[str, Any]:
     """Not in Keras's own form, from which an `.h5` file would drop the registered name."""
     return {"kind": keras.utils.get_registered_name(type(table)), "arguments": table.get_config()}
 
 
-def table_from(config: Mapping[str, Any] | Embedding) -> Embedding:
+def table_from(config: Mapping[str, Any] | Holdable) -> Holdable:
     if not isinstance(config, Mapping):
         return config
     if (cls := keras.utils.get_registered_object(config["kind"])) is None:
@@ -42,7 +45,7 @@ class Feature:
     """One input of an `EmbeddingCollection`.
 
     Attributes:
-        table: Our `Embedding` or `EmbeddingBag`. Features may share one.
+        table: Our `Embedding`, `EmbeddingBag` or `KeyedEmbedding`. Features may share one.
         combiner: "sum", "mean" or "sqrtn", as in `EmbeddingBag`. None is an `EmbeddingBag`'s own
             combiner, and otherwise no pooling.
     """
@@ -65,16 +68,20 @@ def look_up_features(
     ids: Mapping[str, Any],
     weights: Mapping[str, Any],
     concatenate: bool = False,
+    training: Any = None,
 ) -> Any:
     """A dict of results in the layer's precision or, with `concatenate`, one matrix."""
-    requests, restores = zip(
+    given, restores = zip(
         *(f.table._request(n, ids[n], weights.get(n), f._pooling) for n, f in features.items())
     )
-    for table in {id(f.table): f.table for f in features.values() if f.table.lookup_l2}.values():
-        own = [r for r, feature in zip(requests, features.values()) if feature.table is table]
-        looked_up = tf.concat([request.real_ids()[1] for request in own], 0)
-        layer.add_loss(table._penalty(looked_up, table._rows(looked_up)))
-    pooled = [tf.cast(rows, layer.compute_dtype) for rows in pool(requests, concatenate)]
+    requests = dict(zip(features, given))
+    for table in {id(f.table): f.table for f in features.values()}.values():
+        names = [name for name, feature in features.items() if feature.table is table]
+        requests.update(zip(names, table._resolve([requests[name] for name in names], training)))
+        if table.lookup_l2:
+            looked_up = tf.concat([requests[name].real_ids()[1] for name in names], 0)
+            layer.add_loss(table._penalty(looked_up, table._rows(looked_up)))
+    pooled = [tf.cast(x, layer.compute_dtype) for x in pool([*requests.values()], concatenate)]
     if concatenate:
         return pooled[0]
     return {name: restore(rows) for name, restore, rows in zip(features, restores, pooled)}

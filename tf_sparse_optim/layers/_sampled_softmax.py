@@ -12,6 +12,7 @@ from tf_sparse_optim._host.arguments import choice, integer, optional
 from tf_sparse_optim._host.distribute.variables import local
 from tf_sparse_optim._host.keras.shapes import output_spec
 from tf_sparse_optim._host.keras_api import keras, register, require_working_keras
+from tf_sparse_optim.layers._embedding import Embedding
 from tf_sparse_optim.layers._features import config_of, hold_table, table_from
 from tf_sparse_optim.layers._inputs import as_ids
 from tf_sparse_optim.ops._checks import checked_ids
@@ -63,6 +64,11 @@ class SampledSoftmax(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         require_working_keras(self)
+        if not isinstance(table, Embedding):
+            raise TypeError(
+                "`table` must be a tso.layers.Embedding or EmbeddingBag, whose rows are the "
+                f"classes, got {table!r}."
+            )
         hold_table("table", table)
         super().__init__(**{"autocast": False, **kwargs})
         self.table, self.num_sampled = table, integer("num_sampled", num_sampled, at_least=1)

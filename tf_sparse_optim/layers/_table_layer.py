@@ -31,12 +31,6 @@ class TableLayer(keras.layers.Embedding):
             for part in parts(self._base()):
                 Table.expect_lookups(part)
 
-    def _build_inside(self) -> None:
-        """For a layer that holds this one, and does not call it."""
-        if not self.built:
-            with tf.name_scope("" if KERAS_3 else self.name):
-                self.build(None)
-
     def _working_dtype(self) -> tf.DType:
         return tf.float64 if self.variable_dtype == "float64" else tf.float32
 

@@ -17,6 +17,7 @@ BUNDLED = Path(__file__).with_name("libtf_sparse_optim.so")
 # Each family of kernels, and whether it writes variables.
 FAMILIES = {
     "optimizers and exact mode": True,
+    "key maps": True,
     "sliced training": True,
     "SDCA's scatter": True,
     "crossbars": False,

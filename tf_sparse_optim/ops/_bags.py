@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_sparse_optim._host.tracing import in_xla
+
 COMBINERS = ("sum", "mean", "sqrtn")  # In the order of custom_ops/optimizers/pool.h.
 
 
@@ -48,9 +50,22 @@ class Bags:
         return tf.searchsorted(self.splits[1:], positions, side="right", out_type=tf.int64)
 
     def without_padding(self) -> "Bags":
-        if not self.skips_zero:
-            return self
-        kept = tf.where(tf.not_equal(self.flat_ids, 0))[:, 0]
+        return self._keeping(tf.not_equal(self.flat_ids, 0)) if self.skips_zero else self
+
+    def only(self, is_real: tf.Tensor, dtype: tf.DType) -> "Bags":
+        """With the ids for which this vector is true. Under XLA the others stay, and weigh 0."""
+        if not in_xla():
+            return self._keeping(is_real)
+        weights = self._weight_column(dtype)[:, 0] * tf.cast(is_real, dtype)
+        return dataclasses.replace(self, weights=tf.reshape(weights, tf.shape(self.ids)))
+
+    def with_ids(self, flat_ids: tf.Tensor) -> "Bags":
+        ids = flat_ids if self.ids.shape.rank == 1 else tf.reshape(flat_ids, tf.shape(self.ids))
+        ids.set_shape(self.ids.shape)
+        return dataclasses.replace(self, ids=ids)
+
+    def _keeping(self, is_real: tf.Tensor) -> "Bags":
+        kept = tf.where(is_real)[:, 0]
         weights = None if self.weights is None else tf.gather(tf.reshape(self.weights, [-1]), kept)
         splits = tf.searchsorted(kept, self._splits(), out_type=tf.int64)
         return Bags(tf.gather(self.flat_ids, kept), splits, weights)

@@ -13,6 +13,14 @@ import tensorflow as tf
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim.ops._rounding import to_bfloat16
 
+JOURNAL = "tf_sparse_optim_journal"
+
+
+def note_write(variable: tf.Variable, ids: tf.Tensor | None = None) -> None:
+    """Tells the variable's journal, if it has one. A native op's caller must do so itself."""
+    if (journal := vars(variable).get(JOURNAL)) is not None:
+        journal.note(ids)
+
 
 def read(variable: tf.Variable) -> tf.Tensor:
     value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
@@ -22,6 +30,7 @@ def read(variable: tf.Variable) -> tf.Tensor:
 
 def assign(variable: tf.Variable, value: Any) -> None:
     value = tf.convert_to_tensor(value, variable.dtype)
+    note_write(variable)
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
@@ -110,6 +119,7 @@ class Rows:
         if self.ids is None:
             assign(variable, values)
         else:
+            note_write(variable, self.ids)
             # A GPU scatters flags only by int32 ids.
             is_short = variable.dtype == tf.bool and variable.shape[0] < 2**31
             ids = tf.cast(self.ids, tf.int32) if is_short else self.ids

@@ -22,7 +22,7 @@ from tf_sparse_optim._host.keras_api import Variable, path_of, raw, require_work
 from tf_sparse_optim._host.patches.calls import before_each_call, uninterrupted
 from tf_sparse_optim._host.patches.fit import finalize_after_fit
 from tf_sparse_optim._host.sessions import in_session, one_op_in_sessions
-from tf_sparse_optim._host.state import Slot
+from tf_sparse_optim._host.state import Slot, in_saved_order
 from tf_sparse_optim._table.average import RunningAverage
 from tf_sparse_optim._table.follower import Follower
 from tf_sparse_optim._table.table import Table
@@ -38,7 +38,7 @@ class Base(HostOptimizer):
     """Plans and checks a step, and hands it to `_step`."""
 
     _settings: Settings
-    _has_stepped = False
+    _has_stepped = _HAS_RULE = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Base":
         require_working_keras(self := super().__new__(cls))
@@ -114,12 +114,15 @@ class Base(HostOptimizer):
     # A step.
 
     def _adopt(self, variables: Sequence[Variable]) -> None:
+        layout = self._layout()
         for variable in variables:
             if not (dtype := raw(variable).dtype).is_floating:
                 raise TypeError(
                     f"'{path_of(variable)}' must be a float variable, got {dtype.name}."
                 )
-            Table.of(variable)
+            slots = [(s, self._state.find(s.name, variable)) for s in layout if s.has_rows]
+            found = [(slot, held) for slot, held in slots if held is not None]
+            Table.of(variable).companions.add(self, found, self._HAS_RULE)
         self._settings.make_live(self._counter)
         self._subscribe(begins=False)
 
@@ -129,6 +132,19 @@ class Base(HostOptimizer):
             for variable in self._state.variables.values():
                 slots = (self._state.find(name, variable) for name in names)
                 Table.of(variable).follow(follower, (s for s in slots if s is not None), begins)
+
+    def _after_restoring(self) -> None:
+        """Its state was set, unheard, to that of a run that is under way."""
+        self._subscribe(begins=True)
+        for follower in self._followers():
+            follower.before_step()
+
+    def _forget_shortcuts(self) -> None:
+        """For when rows have changed places."""
+        for slot, variable in in_saved_order(self._layout(), self._state.variables.values()):
+            if slot.is_shortcut:
+                held = raw(self._state.find(slot.name, variable))
+                held.assign(slot.initial(held.shape, held.dtype))
 
     def _apply_pairs(self, pairs: Pairs) -> None:
         gradients = collect(pairs)

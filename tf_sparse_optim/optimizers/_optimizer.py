@@ -38,7 +38,7 @@ class SparseOptimizer(Base):
 
     exact: Any = False
     _RATE_ARGUMENT: ClassVar[str] = "learning_rate"
-    _is_called_by_update = False
+    _HAS_RULE, _is_called_by_update = True, False
 
     def __init__(self, learning_rate: Any, options: Options, **arguments: Any) -> None:
         if unknown := sorted(set(options) - set(Options.__annotations__)):

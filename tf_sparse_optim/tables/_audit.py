@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.variables import key_of
 from tf_sparse_optim._host.keras import stock
-from tf_sparse_optim._host.keras_api import Model, Variable, path_of
+from tf_sparse_optim._host.keras_api import Model, Variable, path_of, raw
 from tf_sparse_optim._host.patches.methods import patched
 from tf_sparse_optim._table.table import Table
 from tf_sparse_optim._table.usage import Usage
@@ -82,7 +82,7 @@ def audit(
     with recording() as planned, patched(model.optimizer, "apply_gradients", apply_gradients):
         run.get_concrete_function()
     routes, findings = {key_of(g.variable): route for g, route in planned}, []
-    for variable in model.weights:
+    for variable in (weight for weight in model.weights if raw(weight).dtype.is_floating):
         key = key_of(variable)
         usage, is_sparse = usages.get(key, Usage(False)), gradients.get(key)
         if key in routes and (usage.is_table or is_sparse or routes[key].sweeps):

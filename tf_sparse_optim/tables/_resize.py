@@ -1,7 +1,9 @@
-"""Grows the tables of a model that is in training."""
+"""Resizes the tables of a model that is in training."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import integer
 from tf_sparse_optim._host.keras import stock
@@ -15,34 +17,39 @@ from tf_sparse_optim._host.keras.cloning import (
     layers_in,
     live_config,
 )
-from tf_sparse_optim._host.keras_api import Model, keras, path_of
+from tf_sparse_optim._host.keras_api import Model, keras, path_of, raw
 from tf_sparse_optim.layers._collection import EmbeddingCollection
+from tf_sparse_optim.layers._keyed import KeyedEmbedding
 from tf_sparse_optim.layers._sampled_softmax import SampledSoftmax
+from tf_sparse_optim.optimizers._base import Base
+
+
+def _size_argument(table: Any) -> str:
+    return "capacity" if isinstance(table, KeyedEmbedding) else "input_dim"
 
 
 def _sizes(model: Model, rows: Mapping[str, int]) -> dict[int, int]:
     """By the id of each table."""
-    tables = [layer for layer in layers_in(model) if isinstance(layer, keras.layers.Embedding)]
+    tables = [t for t in layers_in(model) if isinstance(t, keras.layers.Embedding | KeyedEmbedding)]
     sizes = {}
     for name, count in rows.items():
         if len(found := [table for table in tables if table.name == name]) != 1:
             names = [table.name for table in tables]
             raise ValueError(f"The model must have one table named {name!r}. It has {names}.")
-        hint = "A table can only grow."
-        sizes[id(found[0])] = integer(
-            f"rows[{name!r}]", count, at_least=found[0].input_dim, hint=hint
-        )
+        least, hint = getattr(found[0], "input_dim", 1), "Only a keyed table can shrink."
+        sizes[id(found[0])] = integer(f"rows[{name!r}]", count, at_least=least, hint=hint)
     return sizes
 
 
 def resize(model: Model, rows: Mapping[str, int]) -> Model:
     """A compiled copy of a model with larger tables, and with its weights and optimizer state.
 
-    New rows start from their table's initializer, with fresh slots. The original is left alone.
+    New rows start from their table's initializer, with fresh slots. The original is left alone. A
+    `KeyedEmbedding` may also shrink, and then keeps the keys that it would have evicted last.
 
     Args:
         model: A built Sequential or Functional model.
-        rows: Maps the names of tables, ours or stock, to their new numbers of rows.
+        rows: Maps the names of tables, ours or stock, to their new numbers of rows, or capacities.
 
     >>> model = keras.Sequential([keras.Input([3]), tso.layers.Embedding(10, 2, name="items")])
     >>> tso.tables.resize(model, {"items": 25}).get_layer("items").input_dim
@@ -54,6 +61,11 @@ def resize(model: Model, rows: Mapping[str, int]) -> Model:
             "A model with a `call` of its own decides the size of its tables itself."
         )
     sizes = _sizes(model, rows)
+    keyed = [t for t in layers_in(model) if isinstance(t, KeyedEmbedding)]
+    keyed = [table for table in keyed if sizes.get(id(table), table.capacity) != table.capacity]
+    if keyed and len(rows) > 1:  # One at a time, so that their size tells which slots are its.
+        others = {name: count for name, count in rows.items() if name != keyed[0].name}
+        return resize(resize(model, {keyed[0].name: rows[keyed[0].name]}), others)
     pairs: dict[int, tuple[Any, Any]] = {}
 
     def clone(layer: Any) -> Any:
@@ -63,28 +75,47 @@ def resize(model: Model, rows: Mapping[str, int]) -> Model:
             elif isinstance(layer, EmbeddingCollection | SampledSoftmax):
                 new = type(layer).from_config(layer._config_with(clone))
             elif id(layer) in sizes:
-                new = type(layer).from_config({**live_config(layer), "input_dim": sizes[id(layer)]})
+                size = {_size_argument(layer): sizes[id(layer)]}
+                new = type(layer).from_config({**live_config(layer), **size})
             else:
                 new = clone_layer(layer)
             pairs[id(layer)] = layer, new
         return pairs[id(layer)][1]
 
     copy = clone(model)
-    grown = {key for key, size in sizes.items() if key in pairs and pairs[key][1].input_dim == size}
+    made = {key: new for key, (_, new) in pairs.items() if key in sizes}
+    grown = {key for key, new in made.items() if getattr(new, _size_argument(new)) == sizes[key]}
     if hidden := [it.name for it in layers_in(model) if id(it) in sizes.keys() - grown]:
         raise ValueError(f"The tables {hidden} are inside a layer that decides their size itself.")
-    copy_states([pair for pair in pairs.values() if isinstance(pair[0], keras.layers.Layer)])
+    layers = [pair for pair in pairs.values() if isinstance(pair[0], keras.layers.Layer)]
+    holders = [p for p in layers if keyed and not is_graph(p[0]) and keyed[0] in layers_in(p[0])]
+    copy_states([pair for pair in layers if pair not in holders])
+    for holder, new in holders[::-1]:  # A collection was cloned after its tables.
+        for old_layer, new_layer in zip(layers_in(holder), layers_in(new)):
+            new_layer.trainable = old_layer.trainable
+    moved = made[id(keyed[0])]._map.take_over(keyed[0]._map) if keyed else None
     if getattr(model, "optimizer", None) is not None:
         compile_like(model, copy)
-        _copy_optimizer(model, copy)
+        _copy_optimizer(model, copy, moved)
     return copy
 
 
-def _copy_optimizer(model: Model, copy: Model) -> None:
+def _copy_optimizer(model: Model, copy: Model, moved: tf.Tensor | None) -> None:
+    """`moved` has the old row of each new one, in a keyed table."""
     if stock.is_built(model.optimizer):
         stock.build(copy.optimizer, copy.trainable_variables)
         old, new = (stock.state_of(each.optimizer) for each in (model, copy))
         if [tuple(v.shape)[1:] for v in old] != [tuple(v.shape)[1:] for v in new]:
             names = [path_of(variable) for variable in model.trainable_variables]
             raise ValueError(f"The optimizer was built for other variables than {names}.")
-        copy_values(old, new)
+        if moved is None:
+            copy_values(old, new)
+            return
+        copy_values([_reordered(v, w, moved) for v, w in zip(old, new)], new)
+        for layer in stock.layers_of(copy.optimizer):
+            if isinstance(layer, Base):
+                layer._forget_shortcuts()
+
+
+def _reordered(old: Any, new: Any, rows: tf.Tensor) -> Any:
+    return old if old.shape == new.shape else tf.gather(tf.convert_to_tensor(raw(old)), rows)

@@ -110,8 +110,9 @@ def to_stock(model: Model) -> Model:
 
     It loads without this package. Pooling becomes stock ops, which makes a Sequential model a
     Functional one. What they cannot express is an error that names it: pooling of ragged or sparse
-    ids, `SampledSoftmax`, and our layers inside a layer of your own. `lookup_l2` is dropped, with
-    a warning. To serve a model you need none of this, as `model.export` writes stock ops.
+    ids, `KeyedEmbedding`, `SampledSoftmax`, and our layers inside a layer of your own. `lookup_l2`
+    is dropped, with a warning. To serve a model you need none of this, as `model.export` writes
+    stock ops.
 
     >>> model = keras.Sequential([keras.Input([3], dtype="int32"), tso.layers.Embedding(10, 2)])
     >>> type(tso.tables.to_stock(model).layers[0]) is keras.layers.Embedding

@@ -33,6 +33,11 @@ def _mutex(variable: Any) -> tf.Tensor:
     return known[device]
 
 
+def is_locked_eagerly() -> bool:
+    """Whether this thread has the lock, so that a traced function would wait for it forever."""
+    return None in vars(_thread).get("places", ())
+
+
 @contextlib.contextmanager
 def locked(variable: Any, ready: Sequence[Any] = ()) -> Iterator[None]:
     """Lets one worker or thread at a time run the ops inside, eager or traced. XLA cannot.

@@ -30,6 +30,19 @@ def near(variable: Any) -> contextlib.AbstractContextManager[Any]:
     return tf.device(raw(variable).device) if on_server(variable) else contextlib.nullcontext()
 
 
+def racing_workers(cluster: Any) -> int:
+    """How many workers a cluster has, if it is one and has several. Else 0."""
+    count = 0 if cluster is None else sum("worker" in task for task in tasks_of(cluster))
+    return count if count > 1 else 0
+
+
 def has_racing_workers(variable: Any) -> bool:
     """Whether several workers may update this variable at once."""
-    return on_server(variable) and sum("worker" in t for t in tasks_of(strategy_of(variable))) > 1
+    return on_server(variable) and racing_workers(strategy_of(variable)) > 0
+
+
+def wait_for_workers(strategy: Any) -> None:
+    """Until the steps that were scheduled on a cluster have ended."""
+    # Private: a strategy does not tell whether it has a coordinator, and asking makes one.
+    if coordinator := getattr(strategy, "_cluster_coordinator", None):
+        coordinator.join()

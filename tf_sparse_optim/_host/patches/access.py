@@ -64,11 +64,12 @@ def unannounced() -> Iterator[None]:
 
 
 def announce(variable: tf.Variable, writes: bool, ids: Callable[[], Any] = _all) -> None:
-    """Tells a variable's listener, if it has one, of the access that is about to happen."""
+    """Tells a variable's listeners of the access that is about to happen."""
     if _LISTENER in vars(variable) and not getattr(_thread, "quiet", False):
-        replica, listener = vars(variable)[_LISTENER]
+        replica, listeners = vars(variable)[_LISTENER]
         with unannounced(), on_replica(replica):
-            listener(writes, ids())
+            for listener in listeners.values():
+                listener(writes, ids())
 
 
 @functools.cache
@@ -95,13 +96,16 @@ def _announcing(cls: type) -> type:
     return type(cls.__name__, (cls,), {**methods, **handles, "__module__": cls.__module__})
 
 
-def listen(variable: Variable, listener: Listener) -> None:
-    """Calls `listener` before each access to `variable`, eager or traced, on that replica."""
+def listen(variable: Variable, listener: Listener, role: str = "") -> None:
+    """Calls `listener` before each access to `variable`, eager or traced, on that replica.
+
+    It replaces an earlier one with the same `role`.
+    """
     for replica, holder in enumerate(copies(variable)):
         while holder is not None:
             if _LISTENER not in vars(holder):
                 holder.__class__ = _announcing(holder.__class__)
-            vars(holder)[_LISTENER] = replica, listener
+            vars(holder).setdefault(_LISTENER, (replica, {}))[1][role] = listener
             holder = vars(holder).get("_v")  # Private: on a parameter server it is wrapped.
     if whole(variable) is not variable:
         announce_restoring(whole(variable))

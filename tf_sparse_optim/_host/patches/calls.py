@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -13,6 +14,26 @@ from tf_sparse_optim._host.tracing import in_function
 Hook = Callable[[], None]
 
 
+def function_being_traced() -> Any:
+    """Its graph, and not that of a branch or a loop in it. None if eager, or in a session."""
+    if not in_function() or in_session():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):  # `tf.cond` would drop a capture.
+        graph = graph.outer_graph
+    return graph
+
+
+def value_at_each_call(compute: Callable[[], Any], spec: Any, key: Hashable) -> Any:
+    """What `compute` gives the caller of the function being traced, be that eager or traced."""
+    graph = function_being_traced()
+    # Private: a value captured at call time is the only such hook.
+    with graph.as_default():
+        value = graph.capture_call_time_value(compute, spec=spec, key=key)
+    graph.function_captures.by_ref_external[key] = compute
+    return value
+
+
 def before_each_call(hook: Hook, in_caller: Hook | None = None, key: Hashable = None) -> None:
     """Runs `hook` before each call of the function being traced, or now if eager.
 
@@ -20,12 +41,9 @@ def before_each_call(hook: Hook, in_caller: Hook | None = None, key: Hashable = 
     may add ops to any other trace that calls the function, just before that call. Of hooks with one
     `key`, the first counts.
     """
-    if not in_function() or in_session():
+    if (graph := function_being_traced()) is None:
         hook()
         return
-    graph = tf.compat.v1.get_default_graph()
-    while getattr(graph, "is_control_flow_graph", False):  # `tf.cond` would drop the capture.
-        graph = graph.outer_graph
     hooks = graph.tf_sparse_optim_hooks = getattr(graph, "tf_sparse_optim_hooks", {})
 
     def capture() -> list[tf.Tensor]:
@@ -40,9 +58,7 @@ def before_each_call(hook: Hook, in_caller: Hook | None = None, key: Hashable = 
         return []
 
     if not hooks:
-        # Private: a value captured at call time, here an empty one, is the only such hook.
-        graph.capture_call_time_value(capture, spec=(), key=__name__)
-        graph.function_captures.by_ref_external[__name__] = capture
+        value_at_each_call(capture, spec=(), key=__name__)
     hooks.setdefault(key or hook, (hook, in_caller))
 
 

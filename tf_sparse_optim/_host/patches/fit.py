@@ -15,6 +15,19 @@ def running_fit(in_any_thread: bool = False) -> FrameType | None:
     return running(keras.Model, "fit", in_any_thread)
 
 
+def is_fitted_elsewhere(model: Model) -> bool:
+    """Whether another thread is in this model's `fit`."""
+    fit = None if running_fit() else running_fit(in_any_thread=True)
+    return fit is not None and fit.f_locals["self"] is model
+
+
+def trace_anew(model: Model) -> None:
+    """Drops a model's traces, even within `fit`. A callback's own train function stays."""
+    model.test_function = model.predict_function = None
+    if model.train_function is not None and not isinstance(model.train_function, StandIn):
+        model.make_train_function(force=True)
+
+
 def finalize_after_fit(optimizer: Optimizer) -> None:
     """Has Keras 2's `fit` end by finalizing an `OptimizerV2`, as it does other optimizers."""
     # On parameter servers, other threads than its own call its steps.

@@ -62,6 +62,8 @@ class Accumulate(Stage):
             total = self.state(_TOTAL, gradient.variable)
             gradient.rows.write(total, gradient.rows.read(total) + gradient.values)
             self._pending.add(gradient.variable, gradient.rows)
+            if (listener := gradient.table.companions.on_accumulating) and (tell := listener()):
+                tell(~self._is_step())
 
         def mean(variable: Variable, rows: Rows) -> Gradient:
             total, key = self.state(_TOTAL, variable), key_of(variable)

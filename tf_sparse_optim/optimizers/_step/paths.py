@@ -10,7 +10,7 @@ from tf_sparse_optim._host.distribute.servers import near
 from tf_sparse_optim._table.ledger import Ledger
 from tf_sparse_optim.native._library import threads
 from tf_sparse_optim.ops._rounding import stream_of
-from tf_sparse_optim.ops._rows import across_row, finite_rows
+from tf_sparse_optim.ops._rows import across_row, finite_rows, note_write
 from tf_sparse_optim.optimizers._rule import Rule, Scalars, Step
 from tf_sparse_optim.optimizers._step.gradient import Gradient
 from tf_sparse_optim.optimizers._step.plan import Route
@@ -86,6 +86,8 @@ def _pooling(gradients: list[Gradient]) -> dict[str, Any]:
 def _update_natively(arguments: dict[str, Any], targets: list[Target]) -> tf.Tensor:
     gradients = [target.gradient for target in targets]
     state = [v for t in targets for v in (t.gradient.weights, *t.slots, t.touches) if v is not None]
+    for gradient in gradients:
+        note_write(gradient.weights, _given_ids(gradient))
     skipped = targets[0].route.kernels.tso_apply(
         state=[variable.handle for variable in state],
         gradients=[g.values for g in gradients],

@@ -20,7 +20,7 @@ class _SlowWeights(Periodic):
     """A row that is not ahead is its own slow weights, so they are copied as it leaves."""
 
     def slots(self) -> list[Slot]:
-        return [Slot("slow"), *super().slots()]
+        return [Slot("slow", in_a_new_row="weights"), *super().slots()]
 
     def catch_up(self, variable: Variable, rows: Rows) -> None:
         level = rows.only(~rows.read(self.flags(variable)))

@@ -1,0 +1,38 @@
+"""What a layer with a table of its own needs of either Keras."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_optim._host.keras_api import KERAS_3, Variable, keras
+from tf_sparse_optim._host.patches import stack
+
+
+def add_array(
+    layer: keras.layers.Layer,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    initializer: str | Callable[..., tf.Tensor] = "zeros",
+) -> Variable:
+    """A weight that is never cast. It trains if it holds floats."""
+    trains = tf.as_dtype(dtype).is_floating
+    more: dict[str, Any] = {"autocast" if KERAS_3 else "experimental_autocast": False}
+    if KERAS_3 and not trains:  # Up to 3.8 the default is a mean, which integers refuse.
+        more["aggregation"] = "only_first_replica"
+    return layer.add_weight(
+        name=name, shape=shape, dtype=dtype, initializer=initializer, trainable=trains, **more
+    )
+
+
+class TrainsWithoutXla(keras.layers.Layer):
+    """Has `jit_compile="auto"` choose no XLA. Keras would also drop a `True`, with a warning."""
+
+    @property
+    def supports_jit(self) -> bool:
+        return not stack.called_from("keras.", "_resolve_auto_jit_compile")  # Private.
+
+    @supports_jit.setter
+    def supports_jit(self, _: bool) -> None:
+        pass

@@ -1,0 +1,264 @@
+"""An embedding for any key, with no vocabulary."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_optim._host.arguments import choice, integer, optional
+from tf_sparse_optim._host.distribute.servers import cluster_of, racing_workers
+from tf_sparse_optim._host.distribute.sharding import parts
+from tf_sparse_optim._host.distribute.supported import (
+    refuse_bfloat16_on_workers,
+    refuse_shards_in_keras_3,
+)
+from tf_sparse_optim._host.export import exporting
+from tf_sparse_optim._host.gathering import is_recorded
+from tf_sparse_optim._host.keras.shapes import output_spec
+from tf_sparse_optim._host.keras.table_layers import TrainsWithoutXla, add_array
+from tf_sparse_optim._host.keras_api import (
+    KERAS_3,
+    keras,
+    raw,
+    register,
+    require_working_keras,
+    substitute,
+)
+from tf_sparse_optim._host.memory import require_memory
+from tf_sparse_optim._host.sessions import refuse_sessions
+from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim._table.keyed.design import EVICTIONS, MOST_ROWS, MOST_WAITS, Counters, Design
+from tf_sparse_optim._table.keyed.fresh import FreshRows
+from tf_sparse_optim._table.keyed.key_map import UNTOLD, KeyMap
+from tf_sparse_optim._table.lookup import look_up
+from tf_sparse_optim._table.pooling import Request
+from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.layers._features import Feature, look_up_features
+from tf_sparse_optim.layers._held import Holdable
+from tf_sparse_optim.layers._inputs import Restore, to_bags
+from tf_sparse_optim.layers._keys import Keys
+
+_GRACE = 8  # Calls for each racing worker, whose step may still be under way.
+
+
+class Statistics(NamedTuple):
+    admitted: int
+    evicted: int
+    fallback_share: float
+
+
+@register
+class KeyedEmbedding(Holdable, TrainsWithoutXla):
+    """An embedding for any int64 or string. No two keys share a row, and memory is bounded.
+
+    It is a map from keys to rows in front of an ordinary table, `embeddings`. Row 0 is the
+    fallback: it starts at zeros, trains, and serves every key that has no row. Only a call with
+    `training=True` gives keys rows, or changes anything else. A key's first value depends on `seed`
+    and the key alone, and our optimizers reset the row's slots. Strings are known by their
+    `tf.fingerprint`.
+
+    Args:
+        capacity: How many keys can have a row at a time.
+        output_dim: The width of a row.
+        embeddings_initializer: Keras's uniform, normal, truncated normal or constant one.
+        min_count: A key gets a row in the training call that brings this occurrence of it.
+        evict: What a full table gives up: "lru" is a row that has long been unused, "lfu" one that
+            was seldom used, and None nothing. It is never a row of the current step.
+        ttl: A row that is unused for this many training calls loses its key.
+        mask_value: The key that is padding. It gives zeros, a mask and no gradient.
+        seed: For the first values. None is the initializer's, or else one drawn from `random`.
+        **kwargs: Those of every layer.
+
+    >>> layer = tso.layers.KeyedEmbedding(1000, 4, min_count=2)
+    >>> tuple(layer(tf.constant(["tea", "milk", "tea"]), training=True).shape)
+    (3, 4)
+    >>> layer.size()
+    1
+    """
+
+    lookup_l2 = None
+
+    def __init__(
+        self,
+        capacity: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        *,
+        min_count: int = 1,
+        evict: str | None = "lru",
+        ttl: int | None = None,
+        mask_value: int | str | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_working_keras(self)
+        super().__init__(**{"autocast": False, **kwargs})
+        hint = "Split the keys over several tables."
+        self.capacity = integer("capacity", capacity, at_least=1)
+        integer("capacity", capacity, at_most=MOST_ROWS, hint=hint)
+        self.output_dim = integer("output_dim", output_dim, at_least=1)
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.min_count = integer("min_count", min_count, at_least=1, at_most=MOST_WAITS)
+        self.evict = choice("evict", evict, EVICTIONS)
+        self.ttl = optional(integer, "ttl", ttl, at_least=1, at_most=2**40, hint="None is never.")
+        self.seed = optional(integer, "seed", seed, at_least=-(2**63), at_most=2**63 - 1)
+        self._keys = Keys(self.name, mask_value)
+        self._fresh = FreshRows(self.embeddings_initializer, self.output_dim)
+        self.mask_value, self.supports_masking = self._keys.mask_value, mask_value is not None
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        refuse_shards_in_keras_3()
+        refuse_bfloat16_on_workers(self.name, self.variable_dtype)
+        cluster = cluster_of([])
+        grace = _GRACE * racing_workers(cluster)
+        design = Design(self.capacity, self.min_count, self.evict, self.ttl, grace)
+        table = (self.capacity + 1, self.output_dim), tf.as_dtype(self.variable_dtype)
+        if cluster is None:
+            size = sum(math.prod(s) * t.size for s, t in (table, *design.arrays().values()))
+            what = f"'{self.name}', with a `capacity` of {self.capacity:,},"
+            require_memory(what, size, "Lower it, or shard the table over parameter servers")
+        seeds = (self.seed, self.embeddings_initializer.get_config().get("seed"))
+        seed = next((s for s in seeds if isinstance(s, int)), None)
+        seed = random.getrandbits(63) if seed is None else seed
+
+        def counters(*_: Any, **__: Any) -> tf.Tensor:
+            return tf.constant([[seed * (name == "seed") for name in Counters._fields]], tf.int64)
+
+        self.embeddings = add_array(self, "embeddings", table[0], self.variable_dtype)
+        arrays = {
+            name: add_array(
+                self, name, shape, dtype.name, counters if name == "counters" else "zeros"
+            )
+            for name, (shape, dtype) in design.arrays().items()
+        }
+        for name, array in arrays.items():  # A `tf.train.Checkpoint` finds attributes.
+            setattr(self, f"_map_{name}", array)
+        self._map = KeyMap(design, self.embeddings, arrays, self._fresh)
+        for part in parts(self.embeddings):
+            Table.expect_lookups(part)
+        self.built = True
+
+    # A call.
+
+    def _request(
+        self, name: str, keys: Any, weights: Any, combiner: str | None
+    ) -> tuple[Request, Restore]:
+        """Its ids are keys, until `_resolve`."""
+        dtype = tf.float64 if self.variable_dtype == "float64" else tf.float32
+        keys = self._keys.as_integers(keys, pools=combiner is not None)
+        bags, restore = to_bags(name, keys, weights, combiner is not None, False, dtype)
+        if self._keys.padding is not None:
+            bags = bags.only(tf.not_equal(bags.flat_ids, self._keys.padding), dtype)
+
+        def read(rows: tf.Tensor) -> tf.Tensor:
+            return tf.cast(look_up(self.embeddings, rows), dtype)
+
+        variable = None if raw(self.embeddings) is None else self.embeddings
+        return Request(name, bags, combiner or "sum", self.capacity + 1, read, variable), restore
+
+    def _resolve(self, requests: Sequence[Request], training: Any) -> list[Request]:
+        """Turns the keys of all of its features into rows, in one call of the map."""
+        flat = [request.bags.flat_ids for request in requests]
+        rows = self._rows_of(flat[0] if len(flat) == 1 else tf.concat(flat, 0), training)
+        each = [rows] if len(flat) == 1 else tf.split(rows, [tf.size(keys) for keys in flat])
+        return [
+            dataclasses.replace(request, bags=request.bags.with_ids(own))
+            for request, own in zip(requests, each)
+        ]
+
+    def _rows_of(self, keys: tf.Tensor, training: Any) -> tf.Tensor:
+        if raw(self.embeddings) is None:  # Keras 3 has yet to fill it, and only infers shapes.
+            return tf.zeros_like(keys)
+        if tf.is_tensor(training) and (training := tf.get_static_value(training)) is None:
+            raise TypeError(f"'{self.name}' needs `training` as a Python bool, not as a tensor.")
+        if training is None and self.trainable and is_recorded() and not exporting():
+            self._map.warn(UNTOLD)
+        if not (training and self.trainable) or exporting():
+            return self._map.find(keys)
+        refuse_sessions("Training a KeyedEmbedding")
+        if in_xla():
+            raise ValueError(
+                f"'{self.name}' is a KeyedEmbedding, whose training does not compile under XLA. "
+                "Pass `jit_compile=False`."
+            )
+        if substitute(self.embeddings) is not None:
+            raise ValueError(
+                f"'{self.name}' writes its map in place, so it cannot train statelessly."
+            )
+        return self._map.admit(keys)
+
+    def call(self, inputs: Any, training: Any = None) -> Any:
+        features, keys = {self.name: Feature(self)}, {self.name: inputs}
+        return look_up_features(self, features, keys, {}, training=training)[self.name]
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return self._keys.mask(inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
+        return (*tf.TensorShape(input_shape).as_list(), self.output_dim)
+
+    def compute_output_spec(self, inputs: Any, training: Any = None) -> Any:
+        self._keys.check(tf.as_dtype(inputs.dtype))
+        return output_spec(self.compute_output_shape(inputs.shape), self.compute_dtype, inputs)
+
+    # Between steps.
+
+    def _between_steps(self, method: str) -> KeyMap:
+        if not tf.executing_eagerly():
+            raise RuntimeError(f"Call `{method}` between steps, outside any traced function.")
+        self._build_inside()
+        return self._map
+
+    def size(self) -> int:
+        """How many keys have a row."""
+        now = (held := self._between_steps("size")).store.counters()
+        return int(now.used - now.freed) - held.expired()
+
+    def items(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The keys that have a row, and those rows. A string is given as its int64 fingerprint."""
+        rows, keys, use = (held := self._between_steps("items")).records()
+        is_live = held.is_live(use)
+        return keys[is_live], held.values(rows[is_live])
+
+    def assign(self, keys: Any, rows: Any) -> None:
+        """Sets the rows of distinct keys, and admits those that have none, whatever `min_count`.
+
+        It evicts as a training call does. If there is not room for all, nothing changes.
+        """
+        held, keys = self._between_steps("assign"), self._keys.as_integers(keys)
+        values = tf.cast(np.asarray(rows), self.variable_dtype)
+        if values.shape != (expected := (*keys.shape, self.output_dim)):
+            raise ValueError(f"`rows` must have the shape {expected}, got {values.shape}.")
+        keys = tf.reshape(keys, [-1])
+        if len(np.unique(keys)) < len(keys):
+            raise ValueError("`keys` must be distinct, and some repeat.")
+        if self._keys.padding in keys.numpy():
+            raise ValueError(f"{self.mask_value!r} is the `mask_value`, which has no row.")
+        held.assign(keys, tf.reshape(values, [-1, self.output_dim]))
+
+    def remove(self, keys: Any) -> None:
+        """Frees the rows of these keys, and clears them. Keys that have none are ignored."""
+        held, keys = self._between_steps("remove"), self._keys.as_integers(keys)
+        held.remove(tf.unique(tf.reshape(keys, [-1])).y)
+
+    def statistics(self) -> Statistics:
+        """How many keys were `admitted` so far, how many of them were `evicted` or have expired,
+        and the `fallback_share` of the lookups in training calls.
+        """
+        now = (held := self._between_steps("statistics")).store.counters()
+        share = int(now.fallbacks) / max(int(now.lookups), 1)
+        return Statistics(int(now.admitted), int(now.evicted) + held.expired(), share)
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        names = ("capacity", "output_dim", "min_count", "evict", "ttl", "mask_value", "seed")
+        legacy = {} if KERAS_3 else {"use_legacy_format": True}
+        initializer = keras.initializers.serialize(self.embeddings_initializer, **legacy)
+        own = {name: getattr(self, name) for name in names}
+        return {**super().get_config(), **own, "embeddings_initializer": initializer}

@@ -1,0 +1,1 @@
+"""Checkpoints at the cost of the changed rows."""

@@ -1,0 +1,116 @@
+"""One array of a checkpoint: reading its rows out, and writing them back, with nobody told."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tf_sparse_optim._host.distribute.variables import local, on_each_replica, on_server
+from tf_sparse_optim._host.keras.variables_of import is_summed_on_read
+from tf_sparse_optim._host.keras_api import Variable, raw
+from tf_sparse_optim._table.journal import Changes
+from tf_sparse_optim.ops._rows import Rows, assign, end_sparse_access, read
+
+BLOCK_BYTES = 2**26  # No more of an array than this is in memory at a time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Some rows of one shard, which have yet to be read.
+
+    Attributes:
+        offset: The first row of the shard.
+        rows: Within the shard.
+    """
+
+    name: str
+    offset: int
+    part: Variable
+    rows: range | np.ndarray
+    size: int
+
+    def values(self) -> tf.Tensor:
+        if is_summed_on_read(self.part):
+            return tf.convert_to_tensor(raw(self.part))
+        if isinstance(self.rows, range) and len(self.rows) == _rows_in(self.part):
+            return read(local(self.part))
+        values = Rows(tf.constant(as_ids(self.rows))).read(local(self.part))
+        _leave(self.part)
+        return values
+
+
+def as_ids(rows: range | np.ndarray) -> np.ndarray:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def _rows_in(part: Variable) -> int:
+    return int(part.shape[0]) if len(part.shape) else 1
+
+
+def _leave(part: Variable) -> None:
+    if not on_server(part):
+        end_sparse_access(local(part))
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An array as a whole, however it is sharded.
+
+    Attributes:
+        name: Its place in the model or the optimizer. Keras's own names differ between runs.
+        parts: Its shards, or itself alone.
+        default: Its value if a save lacks it. None makes that an error, and NaN leaves it alone.
+    """
+
+    name: str
+    parts: list[Variable]
+    default: float | None = None
+
+    @functools.cached_property
+    def shape(self) -> list[int]:
+        first = local(self.parts[0])
+        shape = (first if first.shape.is_fully_defined() else read(first)).shape.as_list()
+        return [sum(map(_rows_in, self.parts)), *shape[1:]] if shape else []
+
+    def description(self) -> list[object]:
+        return [self.shape, raw(self.parts[0]).dtype.name, self.default is not None]
+
+    def shards(self) -> Iterator[tuple[int, Variable]]:
+        """Each with its first row."""
+        offset = 0
+        for part in self.parts:
+            yield offset, part
+            offset += _rows_in(part)
+
+    def blocks(self, offset: int, part: Variable, changes: Changes) -> Iterator[Block]:
+        row = math.prod(self.shape[1:]) * raw(part).dtype.size
+        rows = range(_rows_in(part)) if changes is None else changes
+        count = len(rows) if is_summed_on_read(part) else BLOCK_BYTES // max(row, 1)
+        for start in range(0, len(rows), count := max(count, 1)):
+            some = rows[start : start + count]
+            yield Block(self.name, offset, part, some, len(some) * row)
+
+    def write(self, ids: np.ndarray, values: tf.Tensor) -> None:
+        """Sorted rows of the whole array."""
+        for offset, part in self.shards():
+            first, last = np.searchsorted(ids, [offset, offset + _rows_in(part)])
+            own = values if last - first == len(ids) else values[first:last]
+            if is_summed_on_read(part):
+                raw(part).assign(own)
+            elif last - first == _rows_in(part):
+                on_each_replica(part, lambda part=part, own=own: assign(local(part), own))  # type: ignore[misc]
+            elif last > first:
+                rows = Rows(tf.constant(ids[first:last] - offset))
+                on_each_replica(part, functools.partial(_scatter, part, rows, own))
+
+    def reset(self) -> None:
+        for part in self.parts if self.default is not None and not math.isnan(self.default) else ():
+            on_each_replica(part, lambda part=part: Rows().fill(local(part), self.default))  # type: ignore[misc]
+
+
+def _scatter(part: Variable, rows: Rows, values: tf.Tensor) -> None:
+    rows.write(local(part), values)
+    _leave(part)

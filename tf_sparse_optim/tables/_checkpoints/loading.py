@@ -1,0 +1,83 @@
+"""Finds the newest chain of saves that is intact, and loads it."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.tables._checkpoints.files import Damaged, Folder, Progress, Save
+from tf_sparse_optim.tables._checkpoints.inventory import Inventory
+from tf_sparse_optim.tables._checkpoints.shadow import Shadow
+
+
+def newest_chain(
+    folder: Folder, loaded: Save | None, check: Callable[[Save], None]
+) -> tuple[list[Save], list[str]]:
+    """The saves to load, the oldest first and all verified; and why each newer one is of no use.
+
+    If the chain passes through `loaded`, it starts after that. `check` sees its first save early.
+    """
+    known: dict[str, Save | Damaged] = {}
+    problems: list[str] = []
+
+    def verified(name: str) -> Save:
+        if name not in known:
+            try:
+                save = known[name] = folder.open(name)
+                check(save)
+                collections.deque(save.blocks(lambda *_: True, Progress(save.size)), maxlen=0)
+            except Damaged as damage:
+                known[name] = damage
+        if isinstance(found := known[name], Damaged):
+            raise found
+        return found
+
+    for name in reversed(folder.names()):
+        if loaded and name == loaded.name:
+            return [], problems
+        try:
+            chain = folder.open(name).chain
+            first = len(loaded.chain) if loaded and loaded.name in chain else 0
+            return [verified(each) for each in chain[first:]], problems
+        except Damaged as damage:
+            problems.append(str(damage))
+    if problems:
+        raise ValueError(f"No save in {folder.path} is intact: {problems[0]}.")
+    return [], problems
+
+
+def load(chain: Sequence[Save], inventory: Inventory, shadows: list[Shadow] | None) -> list[Shadow]:
+    """Returns the shadows, which a later call needs to go on where this one ends."""
+    layout, own, is_first = chain[0].layout, inventory.layout()["ledgers"], shadows is None
+    entries = dict(inventory.entries)
+    for name, books in inventory.books.items():
+        if layout["ledgers"].get(name) == own[name]:
+            entries.update((entry.name, entry) for entry in books.entries().values())
+        else:
+            books.ledger.settle()
+    if shadows is None:
+        others = [saved for name, saved in layout["ledgers"].items() if own.get(name) != saved]
+        shadows = [Shadow(saved, entries[saved["arrays"][0]]) for saved in others]
+        for entry in inventory.entries.values():
+            if entry.name not in layout["arrays"]:
+                entry.reset()
+    beside = {place: entry for shadow in shadows for place, entry in shadow.entries.items()}
+    progress, is_all = Progress(sum(save.size for save in chain)), is_first
+    for save in chain:
+        is_all |= any(b[4] and b[0].endswith("/stamps") for part in save.parts for b in part)
+        for name, offset, rows, values in save.blocks(
+            lambda name, offset: name in entries or (name, offset) in beside, progress
+        ):
+            if (name, offset) in beside:
+                beside[name, offset].write(rows, values)
+            else:
+                entries[name].write(rows + offset, values)
+    for shadow in shadows:
+        shadow.hand_over(entries, is_all)
+    return shadows
+
+
+def expect_ledgers(save: Save, inventory: Inventory) -> None:
+    """A table that only `tso.tables.lookup` reads would get its ledger on the first step."""
+    for saved in save.layout["ledgers"].values():
+        for part in inventory.entries[saved["arrays"][0]].parts:
+            Table.expect_lookups(part)
