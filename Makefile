@@ -7,10 +7,13 @@ SOURCES := $(shell find custom_ops -type f)
 # The install skips compiling every module, so those in use must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo puma-demo test test-all lint docs benchmark matrix
+.PHONY: demo live-demo puma-demo test test-all lint docs benchmark matrix
 
 demo: $(VENV)/.installed
 	$(RUN) examples.movielens
+
+live-demo: $(VENV)/.installed
+	$(RUN) examples.live_movielens
 
 puma-demo: $(VENV)/.installed
 	$(RUN) examples.puma_fashion_mnist

@@ -12,7 +12,7 @@ from benchmarks import timing
 from benchmarks.environments import ROOT
 
 NAMES = (
-    *("whole_step", "table", "shapes", "options", "accuracy", "importing"),
+    *("whole_step", "table", "shapes", "options", "live", "accuracy", "importing"),
     *("crossbar", "sliced", "solvers", "huge_table"),
 )
 

@@ -18,7 +18,7 @@ from tests.distribute.training import (
 from tf_sparse_optim._host.keras_api import raw
 
 
-@cases("loss_scaling exact_bags keyed_exact", CASES)
+@cases("loss_scaling exact_bags exact_twice", CASES)
 def test_a_custom_loop_equals_one_device(strategy, name):
     replicas = Run(name, strategy).loop().results()
     assert len(replicas) == 2

@@ -67,6 +67,11 @@ class Pooling(tso.layers.EmbeddingBag):
         return keras.KerasTensor(self.compute_output_shape(ids.shape))
 
 
+class Twice(tso.layers.Embedding):
+    def call(self, ids):
+        return super().call(ids) + super().call(ids // 2)
+
+
 class Keyed(tso.layers.KeyedEmbedding):
     """Too small for its keys."""
 
@@ -96,6 +101,7 @@ CASES = {
     "exact_tensorflow_path": Case(exact, native=False),
     "bags": Case(lambda: ours.SparseAdam(0.05), table=Pooling),
     "exact_bags": Case(exact, table=Pooling),
+    "exact_twice": Case(exact, table=Twice),
     "keyed": Case(adam, table=Keyed),
     "keyed_exact": Case(exact, table=Keyed),
     "keyed_tensorflow_path": Case(

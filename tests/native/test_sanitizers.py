@@ -1,4 +1,4 @@
-"""The optimizers' driver, under the compiler's sanitizers."""
+"""The optimizers' driver and the key map, under the compiler's sanitizers."""
 
 import platform
 import runpy
@@ -9,13 +9,10 @@ import pytest
 
 from tests.support import ROOT
 
-SOURCES = [
-    *(
-        ROOT / f"custom_ops/optimizers/{name}.cc"
-        for name in ("driver_test", "driver", "grouping", "pool")
-    ),
-    *sorted(ROOT.glob("custom_ops/runtime/*.cc")),
-]
+PROGRAMS = {
+    "optimizers": ("driver_test", "driver", "grouping", "pool"),
+    "keys": ("key_map_test", "key_map"),
+}
 
 
 def without_address_randomization():
@@ -28,10 +25,13 @@ def without_address_randomization():
 @pytest.mark.once
 @pytest.mark.packaging
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_driver_is_clean(sanitizers, compile_cxx, tmp_path):
+@pytest.mark.parametrize("folder", PROGRAMS)
+def test_it_is_clean(folder, sanitizers, compile_cxx, tmp_path):
     # One file, unoptimized: the standard headers and inlining are most of the compile time.
-    source, program = tmp_path / "all.cc", tmp_path / "driver_test"
-    source.write_text("".join(f'#include "{path}"\n' for path in SOURCES))
+    source, program = tmp_path / "all.cc", tmp_path / "test"
+    sources = [ROOT / f"custom_ops/{folder}/{name}.cc" for name in PROGRAMS[folder]]
+    sources += sorted(ROOT.glob("custom_ops/runtime/*.cc"))
+    source.write_text("".join(f'#include "{path}"\n' for path in sources))
     flags = [*runpy.run_path(ROOT / "custom_ops/flags.bzl")["COPTS"], "-O0", "-g1"]
     flags += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     compile_cxx(*flags, source, "-o", program)

@@ -25,7 +25,7 @@ def look_up(variable: Variable, ids: tf.Tensor) -> tf.Tensor:
             # by rounding. A new trace may be for another optimizer, so it starts without debts.
             if not tf.executing_eagerly():
                 ledger.settle()
-            caught_up = ledger.peek(ids)
+            caught_up = tf.stop_gradient(ledger.peek(ids))
         elif ledger and is_sharded(variable):
             ledger.catch_up(ids[(ids >= start) & (ids < start + part.shape[0])] - start)
         elif ledger:

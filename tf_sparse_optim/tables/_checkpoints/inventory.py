@@ -36,7 +36,7 @@ def _has_journal(layer: Any, weight: Variable) -> bool:
     if isinstance(layer, KeyedEmbedding | keras.layers.Embedding):
         return True
     is_table = any(Table.of(part).is_looked_up for part in parts(weight))
-    return is_table or (weight.trainable and weight.shape[0] >= MANY_ROWS)
+    return is_table or (parts(weight)[0].trainable and weight.shape[0] >= MANY_ROWS)
 
 
 def journaled(model: Model) -> list[Table]:

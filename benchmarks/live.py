@@ -1,0 +1,170 @@
+"""Keyed tables beside plain ones, a long stream of new keys, and deltas beside whole saves."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+import tf_sparse_optim as tso
+from benchmarks import timing
+
+ROWS, WIDTH, KEYS = 2_000_000, 64, 16_384
+STREAM_ROWS, STREAM_KEYS = 1_000_000, 50_000_000
+SPEC = [tf.TensorSpec([KEYS], tf.int64)]
+keras, rng = tf.keras, np.random.default_rng(0)
+
+
+def key_of(numbers: np.ndarray) -> np.ndarray:
+    """Distinct keys, all over the range of int64."""
+    return numbers * -7046029254386353131
+
+
+def stepper(layer: Any, look_up: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+    """Lookup, gradient and a step of lazy Adam."""
+    optimizer, table = tso.optimizers.SparseAdam(), layer.trainable_weights
+    optimizer.build(table)
+    upstream = tf.random.normal([KEYS, WIDTH])
+
+    @tf.function(input_signature=SPEC)
+    def step(keys: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            rows = look_up(keys)
+            loss = tf.reduce_sum(rows * upstream)
+        optimizer.apply_gradients(zip(tape.gradient(loss, table), table))
+        return loss
+
+    return step
+
+
+def filled(rows: int, **options: Any) -> Any:
+    """Key `key_of(i)` has row `i + 1`."""
+    layer = tso.layers.KeyedEmbedding(rows, WIDTH, **options)
+    for numbers in np.array_split(np.arange(rows), 40):
+        layer(key_of(numbers).repeat(layer.min_count), training=True)
+    return layer
+
+
+def steps() -> str:
+    batches = [rng.integers(0, ROWS, KEYS) for _ in range(64)]
+    ids, keys = (itertools.cycle([tf.constant(f(b)) for b in batches]) for f in (np.array, key_of))
+
+    (plain := tso.layers.Embedding(ROWS, WIDTH)).build()
+    hashed = tf.lookup.experimental.DenseHashTable(
+        tf.int64, tf.int64, 0, empty_key=1, deleted_key=2, initial_num_buckets=2**22
+    )
+    hashed.insert(key_of(np.arange(ROWS)), np.arange(ROWS))
+    by_id, by_hash = stepper(plain, plain), stepper(plain, lambda x: plain(hashed.lookup(x)))
+    known = filled(ROWS)
+    by_key = stepper(known, lambda x: known(x, training=True))
+    with mock.patch.dict(os.environ, TF_SPARSE_OPTIM_NATIVE="0"):
+        slow_id = stepper(plain, plain).get_concrete_function()
+        slow_key = stepper(known, lambda x: known(x, training=True)).get_concrete_function()
+
+    # Nine tenths come from keys that are used too often to be evicted.
+    churning, new = filled(ROWS), itertools.count(ROWS, KEYS // 10)
+    by_new_key = stepper(churning, lambda x: churning(x, training=True))
+    old = [batch[KEYS // 10 :] for batch in batches]
+    for batch in old:
+        churning(key_of(batch), training=True)
+    mixed = [
+        tf.constant(key_of(rng.permutation([*batch, *range(start, start + KEYS // 10)])))
+        for batch, start in zip(itertools.islice(itertools.cycle(old), 1500), new)
+    ][::-1]
+    times = timing.medians(
+        {
+            "`Embedding`, given the rows": lambda: by_id(next(ids)),
+            "**`KeyedEmbedding`**": lambda: by_key(next(keys)),
+            "**the same, when a tenth of the keys evict others**": lambda: by_new_key(mixed.pop()),
+            "`DenseHashTable` before `Embedding`, lookups only": lambda: by_hash(next(keys)),
+            "`Embedding`, TensorFlow path": lambda: slow_id(next(ids)),
+            "`KeyedEmbedding`, TensorFlow path": lambda: slow_key(next(keys)),
+        },
+        seconds=2.5,
+        rounds=10,
+    )
+    evicted = churning.statistics().evicted / ((1500 - len(mixed)) * KEYS)
+    assert 0.099 < evicted < 0.11, evicted
+    unit = next(iter(times.values()))
+    return timing.table(["", "ms a step", "x"], [[n, ms, ms / unit] for n, ms in times.items()])
+
+
+def _resident_megabytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def stream() -> str:
+    layer, lines, times = filled(STREAM_ROWS), [], []
+    step = stepper(layer, lambda x: layer(x, training=True))
+    size = sum(weight.numpy().nbytes for weight in layer.non_trainable_weights) / STREAM_ROWS
+    marks = [3_000_000, 10_000_000, 25_000_000, STREAM_KEYS]
+    for start in range(STREAM_ROWS, STREAM_KEYS, KEYS):
+        keys, began = tf.constant(key_of(np.arange(start, start + KEYS))), time.perf_counter()
+        step(keys)
+        times.append(1e3 * (time.perf_counter() - began))
+        if start + KEYS >= marks[0]:
+            recent = statistics.median(times[-100:])
+            lines.append([f"{marks.pop(0):,}", recent, _resident_megabytes(), size])
+    assert layer.statistics().admitted >= STREAM_KEYS and layer.size() == STREAM_ROWS
+    return timing.table(["keys so far", "ms a step", "process, MB", "map, bytes a row"], lines)
+
+
+def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    start, result = time.perf_counter(), work()
+    return 1e3 * (time.perf_counter() - start), result
+
+
+def _megabytes(path: str) -> float:
+    return sum(file.stat().st_size for file in Path(path).iterdir()) / 1e6
+
+
+def _saves(label: str, layer: Any, exact: bool, batches: Iterator[np.ndarray]) -> list[object]:
+    keys = keras.Input([], dtype="int64")
+    model = keras.Model(keys, keras.layers.Dense(1)(layer(keys)))
+    model.compile(tso.optimizers.SparseAdam(exact=exact), "mse")
+
+    def train() -> None:
+        for batch in np.split(next(batches), 10):
+            model.train_on_batch(batch, np.ones(len(batch)))
+
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = tso.tables.Checkpoints(model, f"{folder}/deltas")
+        train()
+        whole_time, whole = _timed(checkpoints.save)
+        deltas = [(train(), _timed(checkpoints.save))[1] for _ in range(5)]
+        delta_time, size = statistics.median(t for t, _ in deltas), _megabytes(deltas[-1][1])
+        stock = []
+        for at in range(3):
+            train()
+            stock.append(_timed(lambda at=at: model.save_weights(f"{folder}/{at}.weights.h5"))[0])
+            os.remove(f"{folder}/{at}.weights.h5")
+        share, stock_time = f"{size / _megabytes(whole):.2%}", statistics.median(stock)
+        return [label, size, share, delta_time, whole_time, stock_time, stock_time / delta_time]
+
+
+def deltas() -> str:
+    def touched() -> Iterator[np.ndarray]:
+        while True:
+            yield rng.choice(ROWS, ROWS // 100, replace=False)
+
+    new = (key_of(np.arange(at, at + ROWS // 100)) for at in itertools.count(ROWS, ROWS // 100))
+    header = ["", "delta, MB", "of a whole save", "delta, ms", "whole, ms", "`save_weights`, ms"]
+    return timing.table(
+        [*header, "x delta"],
+        [
+            _saves("lazy Adam", tso.layers.Embedding(ROWS, WIDTH), False, touched()),
+            _saves("exact Adam", tso.layers.Embedding(ROWS, WIDTH), True, touched()),
+            _saves("keyed, all keys new, exact Adam", filled(ROWS), True, new),
+        ],
+    )
+
+
+def run() -> dict[str, str]:
+    return {"key_stream": stream(), "keyed_steps": steps(), "deltas": deltas()}
