@@ -193,3 +193,32 @@ def test_a_worker_that_dies_gives_up_its_turn():
         with tasks.Task(addresses, "worker") as restarted:
             restarted(tasks.serve)
             assert chief(count_arrivals) == 2
+
+
+def race_for_keys():
+    """Each step adds 1 to the rows of 8 keys that stay, and of 8 that nobody has seen before."""
+    dispatcher = coordinator()
+    with dispatcher.strategy.scope():
+        (table := tso.layers.KeyedEmbedding(300, 2, "zeros")).build()
+        (optimizer := ours.SparseSGD(1.0)).build(weights := table.trainable_weights)
+
+    @tf.autograph.experimental.do_not_convert
+    def step(i, first):
+        old = tf.range(8, dtype=tf.int64)
+        with tf.GradientTape() as tape:
+            keys = tf.concat([old, old + first + 8 * tf.cast(i, tf.int64)], 0)
+            loss = -tf.reduce_sum(table(keys, training=True))
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+
+    steps = burst(step)
+    for first in range(1000, 5000, 1000):
+        dispatcher.schedule(steps, (tf.constant(first, tf.int64),))
+    dispatcher.join()
+    return *map(np.array, table.items()), table.statistics()
+
+
+@pytest.mark.extended
+def test_two_workers_admit_each_key_once(chief_of_two):
+    keys, rows, statistics = chief_of_two(race_for_keys)
+    assert len(set(keys)) == 300 and statistics == (8 + 32 * ROUNDS, 8 + 32 * ROUNDS - 300, 0)
+    np.testing.assert_array_equal(rows.T, [np.where(keys < 8, 4 * ROUNDS, 1)] * 2)

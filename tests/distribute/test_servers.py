@@ -141,6 +141,16 @@ def test_only_touched_rows_travel(chief, options):
     wire.assert_as_documented(chief(traffic, options))
 
 
+@wire.needs_counters
+@keras_2_only
+@pytest.mark.extended
+def test_the_traffic_of_a_sharded_map_is_as_documented(chief):
+    plain, known, new = (chief(traffic, {"new_keys": n}) for n in (None, 0, wire.IDS // 2))
+    for_a_key, for_a_new_one = (known - plain) / wire.IDS, (new - known) / (wire.IDS // 2)
+    print(f"{for_a_key:.0f} bytes for a key, and {for_a_new_one:.0f} more for a new one")
+    assert (for_a_key, for_a_new_one) == pytest.approx((190, 1250), rel=0.15)
+
+
 def noise_on_shards():
     with coordinator().strategy.scope():
         table, optimizer = tf.Variable(tf.zeros([200, 50])), ours.SparseSGD(1.0)

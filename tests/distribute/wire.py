@@ -19,18 +19,27 @@ def _sent():
     return int(_COUNTERS.read_text().split(" lo:")[1].split()[0])
 
 
-def bytes_per_step(strategy, coordinator=None, **options):
-    """All that crosses loopback, when each replica looks up `IDS` rows."""
+def bytes_per_step(strategy, coordinator=None, new_keys=None, **options):
+    """All that crosses loopback, when each replica looks up `IDS` rows.
+
+    `new_keys` is how many of them evict others, in a full keyed table.
+    """
     with strategy.scope():
-        table = tso.layers.Embedding(ROWS, WIDTH, "zeros")
+        kind = tso.layers.Embedding if new_keys is None else tso.layers.KeyedEmbedding
+        table = kind(ROWS, WIDTH, "zeros")
         table.build()
         optimizer = tso.optimizers.SparseAdam(**options)
         optimizer.build(table.trainable_weights)
+    if new_keys is not None:
+        table.assign(tf.range(ROWS), tf.zeros([ROWS, WIDTH]))
+        table.assign(tf.range(ROWS // 4), tf.zeros([ROWS // 4, WIDTH]))  # These will stay.
 
     @tf.autograph.experimental.do_not_convert
     def replica_step():
         with tf.GradientTape() as tape:
-            rows = table(tf.random.uniform([IDS], 0, ROWS, tf.int64))
+            old = tf.random.uniform([IDS - (new_keys or 0)], 0, ROWS // 4, tf.int64)
+            new = tf.random.uniform([new_keys or 0], ROWS, 2**62, tf.int64)
+            rows = table(tf.concat([old, new], 0), training=True)
             loss = tf.reduce_sum((rows - 1) ** 2)
         variables = table.trainable_weights
         optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))

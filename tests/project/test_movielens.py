@@ -22,6 +22,15 @@ def test_the_example_beats_the_mean(tmp_path, compare):
 
 
 @pytest.mark.extended
+def test_a_keyed_table_learns_a_stream_and_a_second_process_follows(tmp_path):
+    flags = ["--ratings=20000", f"--plot={tmp_path / 'plot.png'}"]
+    report = run_python("-m", "examples.live_movielens", *flags).stdout
+    mean, full, hashed, *keyed = map(float, re.findall(r"  (\d\.\d{3})\b", report))
+    assert len(keyed) == 2 and max(full, *keyed) < hashed < mean
+    assert float(re.search(r"differ by at most (.*)\.", report)[1]) < 1e-6
+
+
+@pytest.mark.extended
 def test_the_custom_loop(capsys):
     from examples import custom_loop
 

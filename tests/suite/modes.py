@@ -42,7 +42,7 @@ class TestCase(tf.test.TestCase, parameterized.TestCase):
 
         def step(ids, labels):
             with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(tf.square(model(ids) - labels))
+                loss = tf.reduce_mean(tf.square(model(ids, training=True) - labels))
             gradients = change(tape.gradient(loss, model.trainable_variables))
             op = optimizer.apply_gradients(zip(gradients, model.trainable_variables))
             return op if mode == "session" else None

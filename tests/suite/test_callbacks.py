@@ -11,6 +11,7 @@ CALLBACKS = {
     "GradientNoise": lambda: tso.callbacks.GradientNoise(seed=1),
     "WriteNoise": lambda: tso.callbacks.WriteNoise(0.1, 1.0, weight_range=2.0, seed=1),
     "SaturationMonitor": tso.callbacks.SaturationMonitor,
+    "DeltaCheckpoint": lambda: tso.callbacks.DeltaCheckpoint("saves"),
     "AverageModelCheckpoint": lambda: tso.callbacks.AverageModelCheckpoint(False, "a.keras"),
 }
 
@@ -54,6 +55,20 @@ class CallbackTest(TestCase):
         self.assertAllClose(self.weights(model), expected.oracle.weights, atol=2e-5)
         model.load_weights(file)
         self.assertAllClose(self.weights(model), expected.average, atol=2e-5)
+
+    @parameterized.parameters(True, False)
+    def test_a_fit_resumes_from_deltas(self, run_eagerly):
+        def fitted(epochs, *callbacks):
+            model = recommender(layer=tso.layers.Embedding)
+            model.compile(create("SparseAdam", {"exact": True}), "mse", run_eagerly=run_eagerly)
+            fit(model, epochs, callbacks=list(callbacks))
+            return self.weights(model)
+
+        callback = tso.callbacks.DeltaCheckpoint(
+            f"{self.get_temp_dir()}/{run_eagerly}", save_freq=2
+        )
+        fitted(1, callback)
+        self.assertAllClose(fitted(1, callback), fitted(2), rtol=0, atol=0)
 
     @parameterized.parameters(*CALLBACKS)
     def test_a_session_refuses_it(self, name):

@@ -64,7 +64,7 @@ TWINS = {
 class LayerTest(TestCase):
     def test_every_public_layer_is_here(self):
         found = [public_classes(module, keras.layers.Layer) for module in (tso.layers, tso.puma)]
-        self.assertEqual(set.union(*found), {*TWINS, "SampledSoftmax"})
+        self.assertEqual(set.union(*found), {*TWINS, "KeyedEmbedding", "SampledSoftmax"})
 
     @each_mode(TWINS)
     def test_trains_as_its_stock_twin(self, name, mode):
@@ -87,6 +87,27 @@ class LayerTest(TestCase):
         self.assertNotIn(b"Tso", tf.io.read_file(f"{folder}/export/saved_model.pb").numpy())
         exported = tf.saved_model.load(f"{folder}/export")
         self.assertAllClose(exported.serve(x), expected)
+
+    @each_mode(["KeyedEmbedding"])
+    def test_a_keyed_table_trains_as_a_stock_one(self, _, mode):
+        def keyed(rows, width, **more):
+            return tso.layers.KeyedEmbedding(rows, width, "ones")
+
+        self.train(
+            twin := recommender(embeddings_initializer="ones"), create("SparseAdam", {}), "eager"
+        )
+        x = ratings()[0]
+        expected = twin(x)
+        with self.running(mode):
+            model = recommender(layer=keyed)
+            if mode == "session":
+                with self.assertRaisesRegex(RuntimeError, "KeyedEmbedding.*graph mode"):
+                    self.train(model, create("SparseAdam", {}), mode)
+                self.evaluate(tf.compat.v1.global_variables_initializer())
+                self.assertAllEqual(self.evaluate(model(x)), np.zeros((len(x), 1)))
+                return
+            self.train(model, create("SparseAdam", {}), mode)
+            self.assertAllClose(model(x), expected, atol=1e-5)
 
     @each_mode(["SampledSoftmax"])
     def test_a_sampled_softmax_trains_alike_in_each_mode(self, _, mode):
