@@ -26,6 +26,8 @@ _FTRL = {
     "l2_shrinkage_regularization_strength": 0.1,
     "beta": 0.5,
 }
+_WARMUP = {"total_steps": 7, "warmup_proportion": 0.375, "min_lr": 2**-6, "weight_decay": 0.25}
+_PENALTIES = {"l1_regularization_strength": 0.5, "l2_regularization_strength": 0.25}
 
 # Every variant of every rule. The first of each class is its plain form.
 VARIANTS = [
@@ -57,6 +59,21 @@ VARIANTS = [
     ("ReweightedAdam", {}),
     ("ReweightedAdam", {"beta_1": 0.0, "beta_2": 1.0}),
     ("PowerAdam", {"sparse_regularization": 0.01, "dense_regularization": 0.03}),
+    ("RectifiedAdam", {"beta_2": 0.875}),
+    ("RectifiedAdam", {"beta_2": 0.75, "amsgrad": True, **_WARMUP}),
+    ("AdaBelief", {"beta_2": 0.875, "epsilon": 2**-10}),
+    ("AdaBelief", {"beta_2": 0.5, "amsgrad": True, "rectify": False, **_WARMUP}),
+    ("Yogi", {}),
+    ("Yogi", {"beta1": 0.0, "activation": "tanh", "initial_accumulator_value": 0.5, **_PENALTIES}),
+    ("ProximalAdagrad", {}),
+    ("ProximalAdagrad", _PENALTIES),
+    ("LAMB", {}),
+    ("LAMB", {"weight_decay": 0.25, "exclude_from_layer_adaptation": ["v1"], "decay": 0.125}),
+    ("NovoGrad", {}),
+    ("NovoGrad", {"beta_2": 0.5, "weight_decay": 0.25, "grad_averaging": True, "amsgrad": True}),
+    ("COCOB", {"alpha": 4}),
+    ("ConditionalGradient", {"learning_rate": 0.875, "lambda_": 0.5}),
+    ("ConditionalGradient", {"learning_rate": 0.875, "lambda_": 0.5, "ord": "nuclear"}),
     ("VariationalSGD", _VARIATIONAL),
     ("VariationalSGD", {**_VARIATIONAL, "use_single_learning_rate": True}),
 ]
@@ -75,6 +92,8 @@ def cases(table):
 
 
 def arguments(name, config):
+    if name == "COCOB":
+        return {key: value for key, value in config.items() if key != "learning_rate"}
     return {"max_learning_rate" if name == "VariationalSGD" else "learning_rate": 0.05, **config}
 
 

@@ -13,7 +13,7 @@
 
 namespace tso {
 
-constexpr int kMaxSlots = 3;
+constexpr int kMaxSlots = 5;
 
 // One row, in the working precision. For a dense gradient and a rule without per-row state, it is
 // any run of elements.
@@ -90,6 +90,12 @@ T Max(T a, T b) {
 template <class T>
 T Clip(T x, T low, T high) {
   return x < low ? low : x > high ? high : x;
+}
+
+// The proximal step for an L1 and an L2 penalty.
+template <class T>
+T Shrunk(T w, T l1, T l2) {
+  return (w - Clip(w, -l1, l1)) / (1 + l2);
 }
 
 // The bias correction that is left to the row: none unless rows are counted.

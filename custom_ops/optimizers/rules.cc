@@ -6,15 +6,19 @@
 #include "custom_ops/optimizers/rules/adagrad.h"
 #include "custom_ops/optimizers/rules/adam.h"
 #include "custom_ops/optimizers/rules/adamax.h"
+#include "custom_ops/optimizers/rules/cocob.h"
 #include "custom_ops/optimizers/rules/debiased_nesterov.h"
 #include "custom_ops/optimizers/rules/floor.h"
 #include "custom_ops/optimizers/rules/ftrl.h"
 #include "custom_ops/optimizers/rules/nadam.h"
 #include "custom_ops/optimizers/rules/power_adam.h"
+#include "custom_ops/optimizers/rules/proximal_adagrad.h"
+#include "custom_ops/optimizers/rules/rectified_adam.h"
 #include "custom_ops/optimizers/rules/reweighted_adam.h"
 #include "custom_ops/optimizers/rules/rmsprop.h"
 #include "custom_ops/optimizers/rules/sgd.h"
 #include "custom_ops/optimizers/rules/variational_sgd.h"
+#include "custom_ops/optimizers/rules/yogi.h"
 #include "custom_ops/runtime/check.h"
 
 namespace tso {
@@ -92,6 +96,14 @@ const Rule& FindRule(const std::string& name) {
       Make<ReweightedAdam>("reweighted_adam", "ee"),
       Make<PowerAdam>("power_adam", "ee"),
       Make<VariationalSgd>("variational_sgd", "ee"),
+      Make<RectifiedAdam<false, false>>("rectified", "ee"),
+      Make<RectifiedAdam<false, true>>("rectified_amsgrad", "eee"),
+      Make<RectifiedAdam<true, false>>("rectified_belief", "ee"),
+      Make<RectifiedAdam<true, true>>("rectified_belief_amsgrad", "eee"),
+      Make<Yogi<false>>("yogi", "ee"),
+      Make<Yogi<true>>("yogi_tanh", "ee"),
+      Make<ProximalAdagrad>("proximal_adagrad", "e"),
+      Make<Cocob>("cocob", "eeeee"),
       Make<Floor>("floor", "ee"),
       Make<RowwiseFloor>("floor_rowwise", "r"),
   };

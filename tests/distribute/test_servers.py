@@ -67,7 +67,8 @@ def reshard_deltas(name, directory, before, after):
 def test_deltas_load_with_another_number_of_shards(chief, name, tmp_path):
     found = chief(reshard_deltas, name, tmp_path, SHARDS, 1 if KERAS_3 else 3)
     assert_as_on_one_device(found, name)
-    assert (run := Run(name, build=False)).checkpoints(tmp_path).restore()
+    run = Run(name, build=False)
+    assert run.checkpoints(tmp_path).restore()
     assert_as_on_one_device(run.loop(4).results(), name)
 
 

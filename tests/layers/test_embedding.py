@@ -90,6 +90,6 @@ def test_a_stateless_call_uses_the_weights_that_it_is_given(kind):
 def test_quantizes_as_the_stock_layer_does():
     models = [recommender(), recommender(layer=tso.layers.Embedding)]
     for model in models:
-        model.quantize("int8", type_check=False)
+        model.quantize("int8")
     assert models[1].get_layer("table").weights[0].dtype == "int8"
     assert_same(*([model(np.array([[3, 29]]))] for model in models))

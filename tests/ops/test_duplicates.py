@@ -40,3 +40,9 @@ def test_no_ids_and_bad_input():
         tso.ops.sum_duplicates([1.0], [1.0])
     with pytest.raises(ValueError, match="shape of `values`"):
         tso.ops.sum_duplicates([1, 2], [1.0])
+
+
+@pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float16])
+def test_narrow_floats_keep_counting(dtype):
+    _, sums = tso.ops.sum_duplicates(tf.zeros([4096], tf.int32), tf.ones([4096], dtype))
+    assert sums.dtype == dtype and float(sums[0]) == 4096

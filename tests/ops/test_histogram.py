@@ -64,3 +64,26 @@ def test_xla_leaves_out_nan():
 def test_bad_input_names_its_cause(arguments, error, message):
     with pytest.raises(error, match=message):
         tso.ops.histogram(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("first", "dtype"),
+    [
+        (17 * 10**17, np.int64),
+        (-(2**63), np.int64),
+        (2**63 - 1001, np.int64),
+        (2**64 - 1001, np.uint64),
+    ],
+)
+def test_large_integers_are_told_apart(first, dtype):
+    values = np.array(range(first, first + 1000), dtype)
+    for given, bounds in (
+        (values, (first, first + 1000)),
+        (tf.constant(values), tf.constant(np.array([first, first + 1000], dtype))),
+    ):
+        assert tso.ops.histogram(given, bounds, 10).numpy().tolist() == [100] * 10
+
+
+def test_more_bins_than_memory_are_refused():
+    with pytest.raises(ValueError, match="needs 16,000.0 GB, and this machine has"):
+        tso.ops.histogram([1.0], (0, 1), 10**12)

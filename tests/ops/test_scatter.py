@@ -148,3 +148,12 @@ def test_neither_a_write_nor_the_next_read_copies_the_table(mode):
 
     faults()
     assert faults() < 300  # Ten copies take 320 faults even with huge pages.
+
+
+def test_fractional_ids_are_refused_in_any_container():
+    pd, table = pytest.importorskip("pandas"), tf.Variable([0.0, 0.0])
+    for ids in (pd.DataFrame([1.7]), [pd.Series([1.7])], [np.array([1.7])], [1, np.float32(1.7)]):
+        with pytest.raises(TypeError, match="`ids` must be integers"):
+            tso.ops.scatter_add(table, ids, 1.0)
+    tso.ops.scatter_add(table, pd.DataFrame([1]), 1.0)
+    assert table.numpy().tolist() == [0, 1]

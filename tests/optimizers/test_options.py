@@ -75,7 +75,7 @@ def test_the_oracle_means_what_keras_3_does(config):
     assert_close(variables, oracle.weights, 2e-5)
 
 
-@cases(PLAIN)
+@cases([case for case in PLAIN if case[0] != "COCOB"])  # It has neither.
 @pytest.mark.sampled
 def test_weight_decay_follows_the_schedule_and_the_exclusions(path, name, config):
     rate = next(iter(arguments(name, {})))

@@ -28,6 +28,8 @@ from tests.support import (
 )
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:LAMB, on")
+
 SHAPES = [(12, 65), (9,), (6, 2, 3), (7, 1), (), (5,), (3, 7)]
 
 
@@ -45,7 +47,8 @@ def test_matches_the_oracle(path, name, config):
     optimizer = create(name, config)
     problem.train(8, stepper(optimizer, variables, "eager"), oracle.step)
     assert_close(variables, oracle.weights, 2e-5)
-    assert_same([v[-1] for v in values(variables[:4])], [w[-1] for w in problem.initial[:4]])
+    if not (name == "LAMB" and config):  # Its weight decay moves every row, as in Addons.
+        assert_same([v[-1] for v in values(variables[:4])], [w[-1] for w in problem.initial[:4]])
     assert int(optimizer.iterations.numpy()) == 8
 
 
@@ -110,11 +113,14 @@ def test_slots_are_those_of_the_legacy_class(name, config):
     ]
 
 
-@cases(PLAIN)
+@cases([case for case in PLAIN if case[0] != "LAMB"])  # It sweeps, as in Addons.
 @pytest.mark.sampled
 def test_idle_rows_and_their_slots_keep_their_bits(path, name, config):
     problem = Problem([(12, 7)])
-    variables, optimizer = problem.variables(), create(name, {"weight_decay": 0.1, **config})
+    variables, optimizer = (
+        problem.variables(),
+        create(name, {"weight_decay": None if name == "COCOB" else 0.1, **config}),
+    )
     step = stepper(optimizer, variables, "eager")
     step([(np.arange(12), problem.normal((12, 7)))])
     tables = [v for v in variables + state(optimizer) if v.shape[:1] == (12,)]

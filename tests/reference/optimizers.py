@@ -129,7 +129,103 @@ def variational_sgd(w, g, s, c, x):
     return w - np.minimum(2 / (c["total_num_examples"] * variance), cap) * g
 
 
+def _rectified(w, s, c, x, b1, b2, epsilon):
+    s["peak"] = np.maximum(s["peak"], s["v"])
+    m, root = (
+        s["m"] / (1 - b1**x.t),
+        np.sqrt(s["peak" if c.get("amsgrad") else "v"] / (1 - b2**x.t)),
+    )
+    if not c.get("rectify", True):
+        return w - x.lr * m / (root + epsilon)
+    most = 2 / (1 - b2) - 1
+    if (n := most - 2 * x.t * b2**x.t / (1 - b2**x.t)) < c.get("sma_threshold", 5):
+        return w - x.lr * m
+    r = np.sqrt((n - 4) / (most - 4) * (n - 2) / (most - 2) * most / n)
+    return w - x.lr * r * m / (root + epsilon)
+
+
+def rectified_adam(w, g, s, c, x):
+    return _rectified(w, s, c, x, *_moments(g, s, c), c.get("epsilon", 1e-7))
+
+
+def adabelief(w, g, s, c, x):
+    b1, b2, epsilon = c.get("beta_1", 0.9), c.get("beta_2", 0.999), c.get("epsilon", 1e-14)
+    s["m"] = b1 * s["m"] + (1 - b1) * g
+    s["v"] = b2 * s["v"] + (1 - b2) * (g - s["m"]) ** 2 + epsilon
+    return _rectified(w, s, c, x, b1, b2, epsilon)
+
+
+def _proximal(w, rate, c):
+    l1, l2 = (rate * c.get(f"l{k}_regularization_strength", 0) for k in (1, 2))
+    return np.sign(w) * np.maximum(np.abs(w) - l1, 0) / (1 + l2)
+
+
+def yogi(w, g, s, c, x):
+    b1, b2, first = (
+        c.get("beta1", 0.9),
+        c.get("beta2", 0.999),
+        c.get("initial_accumulator_value", 1e-6),
+    )
+    excess = g**2 - s["v"] - first
+    sign = np.tanh(10 * excess) if c.get("activation") == "tanh" else np.sign(excess)
+    s["v"], s["m"] = s["v"] + (1 - b2) * sign * g**2, b1 * s["m"] + (1 - b1) * g
+    rate = x.lr * np.sqrt(1 - b2**x.t) / (1 - b1**x.t)
+    rate = rate / (np.sqrt(s["v"] + first) + c.get("epsilon", 1e-3))
+    return _proximal(w - rate * s["m"], rate, c)
+
+
+def proximal_adagrad(w, g, s, c, x):
+    s["sum"] = s["sum"] + g**2
+    rate = x.lr / np.sqrt(s["sum"] + c.get("initial_accumulator_value", 0.1))
+    return _proximal(w - rate * g, rate, c)
+
+
+def lamb(w, g, s, c, x):
+    b1, b2 = _moments(g, s, c)
+    u = s["m"] / (1 - b1**x.t) / (np.sqrt(s["v"] / (1 - b2**x.t)) + c.get("epsilon", 1e-6))
+    u = u + x.decay * w
+    adapts = w.any() and u.any() and f"v{x.index}" not in c.get("exclude_from_layer_adaptation", ())
+    return w - x.lr * u * (np.sqrt((w**2).sum() / (u**2).sum()) if adapts else 1)
+
+
+def novograd(w, g, s, c, x):
+    b1, b2, own = c.get("beta_1", 0.9), c.get("beta_2", 0.999), x.of_variable
+    own["v"] = (g**2).sum() if x.t == 1 else b2 * own["v"] + (1 - b2) * (g**2).sum()
+    own["peak"] = max(own["peak"], own["v"])
+    u = (
+        g / (np.sqrt(own["peak" if c.get("amsgrad") else "v"]) + c.get("epsilon", 1e-7))
+        + x.decay * w
+    )
+    s["m"] = b1 * s["m"] - x.lr * u * (1 - b1 if c.get("grad_averaging") and x.t > 1 else 1)
+    return w + s["m"]
+
+
+def cocob(w, g, s, c, x):
+    s["L"] = np.maximum(np.maximum(s["L"], np.abs(g)), 1e-8)
+    s["G"], s["S"] = s["G"] + np.abs(g), s["S"] + g
+    s["R"], first = np.maximum(s["R"] - g * s["bet"], 0), w - s["bet"]
+    most = np.maximum(s["G"] + s["L"], c.get("alpha", 100) * s["L"])
+    s["bet"] = -s["S"] / (s["L"] * most) * (s["L"] + s["R"])
+    return first + s["bet"]
+
+
+def conditional_gradient(w, g, s, c, x):
+    corner = g / (np.sqrt((g**2).sum()) + c.get("epsilon", 1e-7))
+    if c.get("ord") == "nuclear":
+        left, _, right = np.linalg.svd(g.reshape(len(g), -1))
+        corner = np.outer(left[:, 0], right[0]).reshape(g.shape)
+    return x.lr * w - (1 - x.lr) * c.get("lambda_", 0.01) * corner
+
+
 RULES = {
+    "RectifiedAdam": rectified_adam,
+    "AdaBelief": adabelief,
+    "Yogi": yogi,
+    "ProximalAdagrad": proximal_adagrad,
+    "LAMB": lamb,
+    "NovoGrad": novograd,
+    "COCOB": cocob,
+    "ConditionalGradient": conditional_gradient,
     "SparseSGD": sgd,
     "DebiasedNesterov": debiased_nesterov,
     "SparseAdagrad": adagrad,
@@ -154,6 +250,9 @@ class Oracle:
         self.rule, self.config = RULES[name], config
         if name == "SparseAdamW":
             config.setdefault("weight_decay", 0.004)
+        if name == "LAMB":
+            config["exact"] = True
+        self.of_variables = [collections.defaultdict(float) for _ in weights]
         self.weights = [np.array(w, np.float64, ndmin=1) for w in weights]
         self.average = [w.copy() for w in self.weights]
         self.slots = [collections.defaultdict(lambda w=w: np.zeros_like(w)) for w in self.weights]
@@ -185,10 +284,13 @@ class Oracle:
 
     def _update(self, means, given):
         c = self.config
-        lr = c.get("learning_rate", c.get("max_learning_rate"))
+        lr = c.get("learning_rate", c.get("max_learning_rate", 0))
         lr = float(lr(self.calls) if callable(lr) else np.float32(lr))
         lr /= 1 + c.get("decay", 0.0) * self.steps
         self.steps += 1
+        if total := c.get("total_steps"):
+            peak = total * c["warmup_proportion"]
+            lr = np.interp(self.steps, [0, peak, total], [0, lr, c["min_lr"]])
         for g, touched in zip(means, self.touched):
             if c.get("skip_nonfinite"):
                 bad = ~np.isfinite(g).reshape(len(g), -1).all(axis=1)
@@ -212,8 +314,10 @@ class Oracle:
         n = self.touches[i][rows].reshape(-1, *[1] * (w.ndim - 1))
         slots = collections.defaultdict(lambda: np.zeros_like(w[rows]))
         slots.update({name: values[rows] for name, values in self.slots[i].items()})
-        decay = 0 if i in self.undecayed else lr * self.config.get("weight_decay", 0)
-        moment = types.SimpleNamespace(lr=lr, t=self.steps, n=n, sparse=sparse)
+        decay = 0 if i in self.undecayed else self.config.get("weight_decay", 0)
+        moment = types.SimpleNamespace(lr=lr, t=self.steps, n=n, sparse=sparse, decay=decay)
+        moment.index, moment.of_variable = i, self.of_variables[i]
+        decay *= 0 if self.rule in (lamb, novograd) else lr
         new = self.rule(w[rows] * (1 - decay), g[rows], slots, self.config, moment)
         w[rows] = self.constraints.get(i, lambda same: same)(new)
         for name, values in slots.items():

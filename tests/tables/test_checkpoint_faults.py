@@ -59,7 +59,8 @@ def test_a_bad_delta_ends_the_chain_and_the_run_goes_on(damage, tmp_path):
         assert checkpoints.restore() == 2
     assert_same(everything(model), states[1])
     train(model, [2], batch), checkpoints.save()
-    assert Checkpoints(other := run("keyed"), tmp_path / "a").restore() == 3
+    other = run("keyed")
+    assert Checkpoints(other, tmp_path / "a").restore() == 3
     assert_same(everything(other), states[2])
 
 
@@ -150,7 +151,9 @@ def test_a_save_never_holds_the_keys_of_one_step_and_the_slots_of_another(tmp_pa
 
     def save_elsewhere(*_):
         def save():
-            refusals.append(pytest.raises(RuntimeError, checkpoints.save))
+            with pytest.raises(RuntimeError, match="Another thread") as refusal:
+                checkpoints.save()
+            refusals.append(refusal)
 
         (thread := threading.Thread(target=save)).start(), thread.join()
 

@@ -103,17 +103,17 @@ def test_a_delta_holds_only_the_touched_rows(path, name, kind, tmp_path):
 def test_other_peoples_writes_and_reads_reach_the_next_delta(path, tmp_path):
     model = model_on(table := Keyed(2000, 3), adam(exact=True), run_eagerly=True)
     checkpoints, (keys, _) = Checkpoints(model, tmp_path), drifting(1)
+    first = model.get_weights()
     for change in (
         lambda: table.assign([5, keys[0, 0]], np.ones((2, 3))),
         lambda: table.remove(keys[1]),
         lambda: model.optimizer.reset_slots(table.embeddings, [1, 2]),
         lambda: tso.ops.scatter_add(table.embeddings, [3, 1999], np.ones((2, 3), "f")),
-        lambda: model.set_weights([np.array(w) for w in before]),
+        lambda: model.set_weights(first),
         lambda: model.predict(keys, verbose=0),
         lambda: setattr(model.optimizer, "learning_rate", 0.5),
         lambda: model.optimizer.catch_up(),
     ):
-        before = model.get_weights()
         train(model, [0, 1, 4])
         checkpoints.save(), change(), train(model, [5]), checkpoints.save()
         other = model_on(Keyed(2000, 3), adam(exact=True))
@@ -139,7 +139,8 @@ def test_two_directories_each_get_every_change(tmp_path):
         if step % 4 == 0:
             seldom.save()
     for name in "ab":
-        assert Checkpoints(other := run(), tmp_path / name).restore() == 9
+        other = run()
+        assert Checkpoints(other, tmp_path / name).restore() == 9
         assert_same(everything(other), everything(model))
 
 
@@ -221,7 +222,8 @@ def test_any_file_system_of_tensorflow():
     checkpoints = Checkpoints(model := run("keyed", run_eagerly=True), "ram://checkpoints")
     for step in range(2):
         train(model, [step], batch), checkpoints.save()
-    assert Checkpoints(other := run("keyed"), "ram://checkpoints").restore() == 2
+    other = run("keyed")
+    assert Checkpoints(other, "ram://checkpoints").restore() == 2
     assert_same(everything(other), everything(model))
 
 

@@ -1,5 +1,6 @@
 """An embedding whose lookups cost only their rows, and see exact mode's caught-up values."""
 
+import inspect
 from typing import Any
 
 from tf_sparse_optim._host.arguments import number, optional
@@ -18,8 +19,7 @@ class Embedding(Holdable, TableLayer):
 
     A lookup never copies the table. An id that is negative or too large is an error; under XLA,
     where nothing can raise, it gives zeros. With an `exact=True` optimizer, whatever reads the
-    table sees the rows that the dense optimizer would have produced. Being a subclass, it is
-    quantized only by `model.quantize(mode, type_check=False)`.
+    table sees the rows that the dense optimizer would have produced.
 
     Args:
         lookup_l2: Adds `lookup_l2 * sum(row**2)` to the loss, once for each distinct row that a
@@ -58,6 +58,13 @@ class Embedding(Holdable, TableLayer):
         refuse_bfloat16_on_workers(self.name, self.variable_dtype)
         super().build(input_shape)
         self._expect_lookups()
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        """As the stock layer's. Keras would refuse any subclass, unless told not to check."""
+        usual = inspect.signature(super().quantize).bind(*args, **kwargs)
+        if "type_check" in usual.signature.parameters and self.__module__.startswith(__package__):
+            usual.arguments["type_check"] = False
+        super().quantize(*usual.args, **usual.kwargs)
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""

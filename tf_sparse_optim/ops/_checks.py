@@ -27,9 +27,11 @@ def require(holds: tf.Tensor, message: Any, culprits: Any = None) -> Any:
 
 def exactly(value: Any) -> tf.Tensor:
     """A tensor of an array's own dtype, which a hint would override. Python integers get int64."""
-    is_typed = hasattr(value, "dtype") or any(
-        isinstance(first, bool | np.bool_) for first in tf.nest.flatten(value)[:1]
-    )
+    leaves = tf.nest.flatten(value)
+    if not hasattr(value, "dtype") and not any(map(tf.is_tensor, leaves)):
+        has_arrays = any(hasattr(leaf, "__array__") for leaf in leaves)  # A DataFrame, or NumPy's.
+        value = np.asarray(value) if has_arrays else value
+    is_typed = hasattr(value, "dtype") or any(isinstance(first, bool) for first in leaves[:1])
     return tf.convert_to_tensor(value, dtype_hint=None if is_typed else tf.int64)
 
 

@@ -68,8 +68,14 @@ def sum_duplicates(ids: Any, values: Any) -> tuple[tf.Tensor, tf.Tensor]:
         ids, values = tf.reshape(ids, [-1]), tf.reshape(values, shape)
         values.set_shape(ids.shape.concatenate(row))
     ids, positions = distinct(ids)
+    return ids, sums_at(values, positions, tf.size(ids))
+
+
+def sums_at(values: tf.Tensor, positions: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    # Added one at a time, ones would stop counting at 256 in bfloat16.
+    wide = tf.cast(values, tf.float32) if values.dtype in (tf.float16, tf.bfloat16) else values
     # `tensor_scatter_nd_add` into zeros is a fifth to two thirds slower on a big batch.
-    return ids, tf.math.unsorted_segment_sum(values, positions, tf.size(ids))
+    return tf.cast(tf.math.unsorted_segment_sum(wide, positions, count), values.dtype)
 
 
 def _id_hint(ids: Any) -> tf.DType | None:

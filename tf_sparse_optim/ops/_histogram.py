@@ -2,14 +2,24 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
+from tf_sparse_optim._host.memory import require_memory
 from tf_sparse_optim.ops._checks import dense, require
 
 
-def _float64(value: Any) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
+def _split(value: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Two float64 whose sum is exact, as one is not for a large integer."""
+    if not any(map(tf.is_tensor, tf.nest.flatten(value))) and np.asarray(value).dtype.kind in "iu":
+        value = tf.constant(np.asarray(value))
+    if not tf.is_tensor(value) or value.dtype not in (tf.int64, tf.uint64):
+        value = tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
+        return value, tf.constant(0, tf.float64)
+    is_large = tf.cast(tf.abs(tf.cast(value, tf.float64)) > 2**52, value.dtype)
+    rest = tf.bitwise.bitwise_and(value, tf.constant(2047, value.dtype)) * is_large
+    return tf.cast(tf.bitwise.bitwise_xor(value, rest), tf.float64), tf.cast(rest, tf.float64)
 
 
 def histogram(values: Any, value_range: Any, nbins: int = 100, *, weights: Any = None) -> tf.Tensor:
@@ -38,26 +48,28 @@ def histogram(values: Any, value_range: Any, nbins: int = 100, *, weights: Any =
     [1.   0.   0.75 0.  ]
     """
     nbins = arguments.integer("nbins", nbins, at_least=1)
+    require_memory(f"A histogram of {nbins:,} bins", 16 * nbins, "Lower `nbins`")
     if not isinstance(value_range, tuple | list):
         value_range = tf.unstack(tf.reshape(value_range, [-1]))
     if len(value_range) != 2:
         raise ValueError(f"`value_range` must be (low, high), got {len(value_range)} numbers.")
-    low, high = map(_float64, value_range)
-    values = _float64(dense("values", values))
+    (low, low_rest), (high, high_rest) = map(_split, value_range)
+    values, rest = _split(dense("values", values))
+    offsets, span = (values - low) + (rest - low_rest), (high - low) + (high_rest - low_rest)
 
     weights = tf.convert_to_tensor(1 if weights is None else dense("weights", weights))
     dtype = weights.dtype if weights.dtype.is_floating else tf.int64
     weights = tf.cast(weights, tf.float64 if dtype.is_floating else tf.int64)
     weights = tf.broadcast_to(weights, tf.shape(values))
 
-    ordered = (low < high) & tf.math.is_finite(high - low)
+    ordered = (span > 0) & tf.math.is_finite(span)
     known = ~tf.math.is_nan(values)
     checks = [
         require(ordered, "`value_range` must be finite, with low < high, got", [low, high]),
         require(known, "`values` must not hold NaN."),
     ]
     with tf.control_dependencies(checks):
-        bins = tf.clip_by_value(nbins * (values - low) / (high - low), 0, nbins - 1)
+        bins = tf.clip_by_value(nbins * offsets / span, 0, nbins - 1)
         bins = tf.cast(tf.where(known & ordered, bins, nbins), tf.int64)
         totals = tf.tensor_scatter_nd_add(
             tf.zeros([nbins + 1], weights.dtype),

@@ -6,7 +6,7 @@ replica and any number of threads all round alike.
 
 import tensorflow as tf
 
-# The writes of one step. The rule has 0 for the weights, and 1 to 3 for its slots.
+# The writes of one step. The rule has 0 for the weights, and counts its slots from 1.
 AVERAGE_OVERWRITE, SYNCHRONIZATION = 4, 5
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.sessions import one_op_in_sessions
 from tf_sparse_optim.ops._checks import dense, integers, require
-from tf_sparse_optim.ops._duplicates import first_occurrences
+from tf_sparse_optim.ops._duplicates import first_occurrences, sums_at
 from tf_sparse_optim.ops._shards import Partition, Shards
 
 
@@ -60,9 +60,7 @@ def scatter_add(table: Any, ids: Any, updates: Any, *, partition: Partition = "c
     shards = Shards(table, partition)
     ids, updates = _flatten(shards, ids, updates)
     if shards.dtype in (tf.float16, tf.bfloat16):
-        # Added one at a time, ones would stop counting at 256 in bfloat16.
-        updates, firsts = tf.cast(updates, tf.float32), first_occurrences(ids)
-        updates = tf.cast(tf.math.unsorted_segment_sum(updates, firsts, tf.size(ids)), shards.dtype)
+        updates = sums_at(updates, first_occurrences(ids), tf.size(ids))
     shards.scatter(tf.raw_ops.ResourceScatterNdAdd, ids, updates)
 
 

@@ -1,5 +1,6 @@
-"""Loads checkpoints that were written with TensorFlow Addons' `LazyAdam`."""
+"""Loads checkpoints that were written with TensorFlow Addons' optimizers."""
 
+import functools
 import os
 import re
 import warnings
@@ -10,76 +11,134 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.checkpoint import SavedObject, read_objects
+from tf_sparse_optim._host.distribute.variables import on_each_replica
 from tf_sparse_optim._host.keras.cloning import finalize_states
-from tf_sparse_optim._host.keras.stock import innermost
+from tf_sparse_optim._host.keras.stock import innermost, layers_of
 from tf_sparse_optim._host.keras_api import keras, path_of, raw
 from tf_sparse_optim._host.sessions import refuse_sessions
+from tf_sparse_optim.optimizers._legacy import FromAddons
+from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
 from tf_sparse_optim.optimizers._rules.adam import SparseAdam
+from tf_sparse_optim.optimizers._rules.cocob import COCOB
+from tf_sparse_optim.optimizers._rules.yogi import Yogi
+from tf_sparse_optim.optimizers._wrappers.averaging import Averaging
+from tf_sparse_optim.optimizers._wrappers.lookahead import Lookahead
 
-_SLOTS = {"m": "momentum", "v": "velocity", "vhat": "velocity_hat"}
 _LAYER = re.compile(r"layer_with_weights-(\d+)")
+# By the name under which Addons' wrapper holds its optimizer: ours, and what users call it.
+_WRAPPERS = {
+    "awg_optimizer": (Averaging, "MovingAverage or SWA"),
+    "lh_base_optimizer": (Lookahead, "Lookahead"),
+}
 
 
 def load_addons_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: Any = None) -> None:
-    """Loads weights, Adam's slots and the step count from a checkpoint of Addons' `LazyAdam`.
+    """Loads weights, slots and the step count from a checkpoint of an optimizer of Addons.
 
     Addons need not be installed, and the running Keras may be Keras 3. The checkpoint may come from
     `model.save_weights` in TensorFlow's format, or from a `tf.train.Checkpoint` of the model and
     the optimizer. Layers are matched by their order, or in a subclassed model by attribute, and
     weights by name. Everything is checked before anything is written. A learning rate that is a
-    number is loaded too; betas that differ from the saved ones bring a warning.
+    number is loaded too; other hyperparameters that differ from the saved ones bring a warning.
 
     Args:
         path: The checkpoint's prefix, or a folder whose latest checkpoint is meant.
         model: A built model of the same architecture.
-        optimizer: A `LazyAdam` or a `SparseAdam`. By default, the model's own.
+        optimizer: Ours of the same name as the saved one, inside ours of the same names as its
+            wrappers. By default, the model's own.
     """
     refuse_sessions("`load_addons_checkpoint`", "Use `tf.train.Checkpoint`")
-    optimizer = optimizer or getattr(model, "optimizer", None)
-    adam = innermost(optimizer)[0]
-    if not isinstance(adam, SparseAdam):
+    optimizer, path = optimizer or getattr(model, "optimizer", None), os.fspath(path)
+    rule = innermost(optimizer)[0]
+    if not isinstance(rule, SparseAdam | FromAddons | COCOB):
         raise TypeError(
             "Compile the model with, or pass as `optimizer`, a tso.optimizers.LazyAdam or "
-            f"SparseAdam, got {optimizer!r}."
+            f"SparseAdam, or another of ours that has a name from Addons, got {optimizer!r}."
         )
     if not model.weights:
         raise ValueError("`model` has no weights yet. Build it, or call it once.")
-    objects = read_objects(os.fspath(path))
-    saved = [o for o in objects if o.slots and {"iter", "beta_1"} <= o.children.keys()]
-    if len(saved) != 1:
-        raise ValueError(
-            f"{path} must hold the state of one LazyAdam outside any wrapper, and holds "
-            f"{len(saved)}."
-        )
-    state, sources = saved[0], _find_model(objects, model)
+    objects = read_objects(path)
+    pairs, sources = _paired(path, objects, optimizer, rule), _find_model(objects, model)
 
     optimizer.build(model.trainable_variables)
-    writes = list(sources)
-    for variable, source in sources:
-        for old, new in _SLOTS.items():
-            if (slot := adam._state.find(new, variable)) is not None and source in state.slots:
-                if old not in state.slots[source]:
-                    raise ValueError(f"{path} has no slot '{old}'. Was it trained with `amsgrad`?")
-                writes.append((slot, state.slots[source][old]))
+    writes = sources + [write for pair in pairs for write in _slots(path, *pair, sources)]
     for target, source in writes:
-        if source.shape != tuple(target.shape):
+        # NovoGrad's `vhat` holds one number many times.
+        if source.shape != tuple(target.shape) and not (
+            tuple(target.shape) == () and "/vhat/" in str(source.key)
+        ):
             raise ValueError(
                 f"'{path_of(target)}' has shape {tuple(target.shape)}, but {source.key} in the "
                 f"checkpoint has {source.shape}."
             )
-    for name in ("beta_1", "beta_2", "decay"):
-        value, own = state.children[name].read(), getattr(adam, name, 0.0)
-        if not np.isclose(value, own):
-            warnings.warn(f"The checkpoint's `{name}` is {value:g}; keeping {own}.", stacklevel=2)
+    for ours, saved in pairs:
+        _compare_hyperparameters(ours, saved)
 
-    adam.reset_slots()
+    rule.reset_slots()
     for target, source in writes:
-        raw(target).assign(tf.cast(source.read(), raw(target).dtype))
+        value = source.read() if len(target.shape) else np.max(source.read())
+        raw(target).assign(tf.cast(value, raw(target).dtype))
     finalize_states(model)
-    adam._counter.assign(state.children["iter"].read())
-    rate = state.children.get("learning_rate")
-    if rate is not None and rate.key and isinstance(adam._rate_config(), float):
-        adam.learning_rate = float(rate.read())
+    rule._counter.assign(max(s.children["iter"].read() for _, s in pairs if "iter" in s.children))
+    for wrapper, _ in pairs[1:]:
+        for variable in wrapper._known():
+            on_each_replica(
+                variable, functools.partial(wrapper._follower.take_as_current, variable)
+            )
+    rate = pairs[0][1].children.get("learning_rate")
+    if rate is not None and rate.key and isinstance(rule._rate_config(), float):
+        rule.learning_rate = float(rate.read())
+
+
+def _paired(
+    path: str, objects: list[SavedObject], optimizer: Any, rule: Any
+) -> list[tuple[Any, SavedObject]]:
+    """Each saved optimizer with ours, from the inside out."""
+    inner = {o: o.children[name] for o in objects for name in _WRAPPERS if name in o.children}
+    outermost = [o for o in objects if o.slots and o not in inner.values()]
+    if len(outermost) != 1:
+        raise ValueError(
+            f"{path} must hold the state of one optimizer, and holds {len(outermost)}."
+        )
+    saved, pairs, left = outermost[0], [], layers_of(optimizer)
+    while saved in inner:
+        kind, name = next(found for key, found in _WRAPPERS.items() if key in saved.children)
+        if (ours := next((layer for layer in left if isinstance(layer, kind)), None)) is None:
+            raise ValueError(
+                f"{path} needs tso.optimizers.{name} around the optimizer, in the saved order."
+            )
+        pairs.append((ours, saved))
+        saved = inner[saved]
+    return [(rule, saved), *pairs]
+
+
+def _slots(
+    path: str, ours: Any, saved: SavedObject, sources: list[tuple[Any, SavedObject]]
+) -> Iterator[tuple[Any, SavedObject]]:
+    for variable, source in sources:
+        for slot in ours._layout() if source in saved.slots else ():
+            name, held = slot.legacy_name or slot.name, ours._state.find(slot.name, variable)
+            is_of_an_option = (
+                isinstance(ours, SparseOptimizer) and slot.name not in ours._rule().arrays
+            )
+            is_unused = name == "m" and isinstance(ours, Yogi) and not ours.beta1
+            if held is None or not slot.is_stock or is_of_an_option or is_unused:
+                continue
+            if name not in saved.slots[source]:
+                raise ValueError(
+                    f"{path} has no slot '{name}'. Was it trained with {type(ours).__name__}, and "
+                    "the same `amsgrad`?"
+                )
+            yield held, saved.slots[source][name]
+
+
+def _compare_hyperparameters(ours: Any, saved: SavedObject) -> None:
+    for name, child in saved.children.items():
+        if child.key and name not in ("iter", "learning_rate"):
+            value, own = child.read(), getattr(ours, name, None) or 0.0
+            if isinstance(own, float | int) and not np.isclose(value, own):
+                message = f"The checkpoint's `{name}` is {value:g}; keeping {own}."
+                warnings.warn(message, stacklevel=3)
 
 
 def _find_model(objects: list[SavedObject], model: Any) -> list[tuple[Any, SavedObject]]:

@@ -15,6 +15,7 @@ from tf_sparse_optim._table.follower import Follower
 from tf_sparse_optim._table.table import Table
 from tf_sparse_optim.ops._rows import Rows, increase, read
 from tf_sparse_optim.optimizers._base import Base
+from tf_sparse_optim.optimizers._exemptions import Exemptions
 from tf_sparse_optim.optimizers._rule import Rule
 from tf_sparse_optim.optimizers._settings import rate
 from tf_sparse_optim.optimizers._step.accumulate import Accumulate
@@ -23,7 +24,7 @@ from tf_sparse_optim.optimizers._step.constrain import Constrain
 from tf_sparse_optim.optimizers._step.exact import Exact
 from tf_sparse_optim.optimizers._step.gradient import Gradient, collect
 from tf_sparse_optim.optimizers._step.gradient_stages import AddNoise, Clip, Unscale
-from tf_sparse_optim.optimizers._step.options import Exemptions, Options
+from tf_sparse_optim.optimizers._step.options import Options
 from tf_sparse_optim.optimizers._step.plan import Route, StepPlan
 from tf_sparse_optim.optimizers._step.stage import Stage, Written
 from tf_sparse_optim.optimizers._step.update import Update
@@ -37,16 +38,16 @@ class SparseOptimizer(Base):
     """A subclass declares its settings, passes on their values, and implements `_rule`."""
 
     exact: Any = False
-    _RATE_ARGUMENT: ClassVar[str] = "learning_rate"
+    _RATE_ARGUMENT: ClassVar[str | None] = "learning_rate"
     _HAS_RULE, _is_called_by_update = True, False
 
     def __init__(self, learning_rate: Any, options: Options, **arguments: Any) -> None:
         if unknown := sorted(set(options) - set(Options.__annotations__)):
             hint = " Use `learning_rate`, which may be a schedule." * bool(
-                {"lr", "decay"} & {*unknown}
+                {"lr", "decay"} & {*unknown} and self._RATE_ARGUMENT
             )
             raise ValueError(f"Unknown arguments: {', '.join(unknown)}.{hint}")
-        super().__init__(rate(self._RATE_ARGUMENT, learning_rate), options.get("name"))
+        super().__init__(rate(self._RATE_ARGUMENT or "", learning_rate), options.get("name"))
         for name, value in {**options, **arguments}.items():
             if name != "name":
                 setattr(self, name, value)
@@ -128,7 +129,7 @@ class SparseOptimizer(Base):
         return decay is not None and (not isinstance(decay, float) or decay > 0 or not KERAS_3)
 
     def _decays(self, variable: Variable) -> bool:
-        return self._has_decay() and variable not in self._undecayed
+        return self._has_decay() and not self._undecayed.has(variable, self._state.variables)
 
     def _decayed_share(self, rate: tf.Tensor | None = None) -> tf.Tensor | None:
         if not self._has_decay():
@@ -240,22 +241,22 @@ class SparseOptimizer(Base):
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        config = {self._RATE_ARGUMENT: self._rate_config(), **self._arguments(), "name": self.name}
-        if patterns := self._undecayed.patterns():
-            config["exclude_from_weight_decay"] = patterns
-        return config
+        rate = self._rate_config()
+        config = {self._RATE_ARGUMENT: rate} if self._RATE_ARGUMENT else {}
+        exemptions = self._undecayed.config(self._state.variables)
+        return {**config, **self._arguments(), "name": self.name, **exemptions}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
         """The optimizer that `get_config` describes."""
         config = dict(config)
-        if isinstance(schedule := config.get(cls._RATE_ARGUMENT), dict):
+        if cls._RATE_ARGUMENT and isinstance(schedule := config.get(cls._RATE_ARGUMENT), dict):
             config[cls._RATE_ARGUMENT] = keras.optimizers.schedules.deserialize(
                 schedule, custom_objects
             )
-        undecayed = config.pop("exclude_from_weight_decay", ())
+        undecayed = Exemptions.popped_from(config)
         optimizer = cls(**config)
-        optimizer.exclude_from_weight_decay(var_names=undecayed)
+        optimizer._undecayed = undecayed
         return optimizer
 
 

@@ -11,6 +11,7 @@ from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.coasting import Coasting
 from tf_sparse_optim.ops._rows import Rows, row_axes
 from tf_sparse_optim.optimizers._settings import Number
+from tf_sparse_optim.optimizers._step.gradient import Gradient
 
 Scalars = dict[str, Number]
 Tensors = list[tf.Tensor]
@@ -27,13 +28,12 @@ class Step:
         precise: The same scalars in float64.
         touches: For each row, as float64, the steps that have touched it, this one included.
             None unless the rule has the slot `TOUCHES`.
+        variable: Whose rows these are.
     """
 
-    def __init__(
-        self, scalars: Scalars, dtype: tf.DType, rows: Rows, is_sparse: bool, touches: Any
-    ) -> None:
-        self.precise, self.is_sparse, self.touches = Given(**scalars), is_sparse, touches
-        self._dtype, self._rows = dtype, rows
+    def __init__(self, scalars: Scalars, gradient: Gradient, rows: Rows, touches: Any) -> None:
+        self.precise, self.is_sparse, self.touches = Given(**scalars), gradient.is_sparse, touches
+        self.variable, self._dtype, self._rows = gradient.variable, gradient.values.dtype, rows
 
     def __getattr__(self, name: str) -> Any:
         return self.narrowed(getattr(self.precise, name))
@@ -48,9 +48,21 @@ class Step:
     def row_mean(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(values, row_axes(values), keepdims=True)
 
+    def touched(self, values: tf.Tensor) -> tf.Tensor:
+        """With zeros in the rows that are only padding, or are skipped."""
+        return self._rows.zero_others(values)
+
+    def touched_sum(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(self.touched(values))
+
     def touched_mean(self, values: tf.Tensor) -> tf.Tensor:
-        count = tf.reduce_sum(self._rows.zero_others(tf.ones_like(values)))
-        return tf.reduce_sum(self._rows.zero_others(values)) / count
+        return self.touched_sum(values) / self.touched_sum(tf.ones_like(values))
+
+
+def shrunk(w: tf.Tensor, rate: tf.Tensor, step: Step) -> tf.Tensor:
+    """The proximal step for the penalties `step.l1` and `step.l2`."""
+    limit = rate * step.l1
+    return (w - tf.maximum(tf.minimum(w, limit), -limit)) / (1 + rate * step.l2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +78,8 @@ class Rule:
             body take them, and the given ones, by name.
         coasting: For exact mode: how idle rows move, or why that has no closed form.
         whole_variable: Why, and with what cure, it cannot work on a shard.
+        has_own_decay: Whether the formula applies `step.weight_decay`, in place of the usual decay.
+        sweep: Why, and with what cure, it moves idle rows too.
     """
 
     kernel: str | None
@@ -74,6 +88,8 @@ class Rule:
     scalars: Callable[[Given], Mapping[str, Number]] = lambda given: {}
     coasting: Callable[[Given], Coasting] | str = "this rule has no closed form for idle rows"
     whole_variable: str | None = None
+    has_own_decay: bool = False
+    sweep: str | None = None
 
     @property
     def arrays(self) -> list[str]:

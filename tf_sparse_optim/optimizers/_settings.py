@@ -11,11 +11,13 @@ import tensorflow as tf
 from tf_sparse_optim._host.arguments import choice, number
 from tf_sparse_optim._host.distribute.variables import beside, copies, local
 from tf_sparse_optim._host.export import exporting
-from tf_sparse_optim._host.keras_api import KERAS_3, Optimizer, Variable, raw
+from tf_sparse_optim._host.keras.stock import serialize_schedule
+from tf_sparse_optim._host.keras_api import KERAS_3, Optimizer, Variable, keras, raw
 from tf_sparse_optim._host.sessions import in_session
 from tf_sparse_optim.ops._rows import assign, read
 
 Number: TypeAlias = float | tf.Tensor  # A float64 scalar, either way.
+_schedules = keras.optimizers.schedules
 
 
 class Setting:
@@ -48,7 +50,7 @@ class Setting:
 
 
 class Hyperparameter(Setting):
-    """A number, a variable, or a function without arguments.
+    """A number, a variable, a schedule, or a function without arguments.
 
     As in the running Keras, a trace fixes a number in Keras 3, and follows it in Keras 2.
     """
@@ -58,6 +60,7 @@ class Hyperparameter(Setting):
         self.floor = floor
 
     def checked(self, value: Any) -> Any:
+        value = _schedules.deserialize(dict(value)) if isinstance(value, dict) else value
         if isinstance(raw(value), tf.Variable) or callable(value):
             return value
         return super().checked(float(value) if tf.is_tensor(value) else value)
@@ -129,9 +132,11 @@ class Settings:
             n for n, s in self.declared.items() if isinstance(s, Hyperparameter)
         ]
         self._followed: dict[str, Variable] = {}
+        self._counter: Variable = None
 
     def make_live(self, counter: Variable) -> None:
         """In Keras 2, puts the numbers in variables for traces to read."""
+        self._counter = counter
         for name in self.hyperparameters if not (KERAS_3 or in_session()) else ():
             if isinstance(self.given.get(name), float) and name not in self._followed:
                 with beside(counter):
@@ -168,12 +173,16 @@ class Settings:
             value = read(local(self._followed[name]))
         if value is None or isinstance(value, float):
             return value if value is None or floor is None else max(value, floor)
+        if isinstance(value, _schedules.LearningRateSchedule):
+            value = value(0 if self._counter is None else read(local(self._counter)))
         value = raw(value() if callable(value) else value)
         value = tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
         return value if floor is None else tf.maximum(value, floor)
 
     def for_config(self, name: str) -> Any:
         value = self.given.get(name, self.declared[name].default)
+        if isinstance(value, _schedules.LearningRateSchedule):
+            return serialize_schedule(value)
         if name not in self.hyperparameters or isinstance(value, numbers.Real | None):
             return value
         with tf.init_scope():

@@ -55,6 +55,11 @@ def _is_matrix(value: Any) -> bool:
 
 def _block(value: Any) -> tf.Tensor | tf.SparseTensor:
     if hasattr(value, "tocoo"):
+        if len(value.shape) != 2:
+            raise ValueError(
+                f"`x` must have shape [examples, features], got a sparse array of {value.shape}. "
+                "For one example, use `x.reshape(1, -1)`."
+            )
         matrix = value.tocoo()
         indices = np.stack([matrix.row, matrix.col], 1, dtype=np.int64)
         value = tf.SparseTensor(indices, matrix.data, matrix.shape)

@@ -1,6 +1,7 @@
 """What the solvers share: errors, random streams and the loop over epochs."""
 
 import contextlib
+import numbers
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,13 +25,29 @@ def value_errors() -> Iterator[None]:
         raise ValueError(re.sub(r" \[Op:.*", "", "".join(failed.groups("")))) from None
 
 
+def numbers_in(name: str, array: np.ndarray) -> np.ndarray:
+    """pandas gives objects for columns of several types, and for those that may miss values."""
+    if array.dtype != object:
+        return array
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError):
+        bad = next(item for item in array.flat if not isinstance(item, numbers.Real | np.bool_))
+        cure = "Fill in or drop missing values, and encode other objects"
+        raise ValueError(f"`{name}` must hold real numbers, got {bad!r}. {cure}.") from None
+
+
 def real(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
     """Numbers or booleans as a tensor of `dtype`."""
     if hasattr(value, "__array__") and not tf.is_tensor(value):
-        value = value.__array__()
+        value = numbers_in(name, value.__array__())
     # NumPy would take the hint by dropping an imaginary part.
     is_complex = isinstance(value, np.ndarray) and np.iscomplexobj(value)
-    tensor = tf.convert_to_tensor(value, dtype_hint=None if is_complex else dtype)
+    try:
+        tensor = tf.convert_to_tensor(value, dtype_hint=None if is_complex else dtype)
+    except ValueError:
+        numbers_in(name, np.array(value, object))  # It names what a list holds.
+        raise
     if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
         raise TypeError(f"`{name}` must hold real numbers, got {tensor.dtype.name}.")
     return tf.cast(tensor, dtype)

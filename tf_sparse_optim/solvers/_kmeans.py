@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.distribute.sharding import is_sharded
 from tf_sparse_optim._host.keras_api import raw
+from tf_sparse_optim._host.memory import require_memory
 from tf_sparse_optim.ops._checks import require
 from tf_sparse_optim.ops._shards import write_rows
 from tf_sparse_optim.solvers import _seeding
@@ -24,6 +25,7 @@ from tf_sparse_optim.solvers._assignment import (
 )
 from tf_sparse_optim.solvers._fitting import (
     Epochs,
+    numbers_in,
     real,
     require_finite,
     shuffle,
@@ -61,6 +63,8 @@ class MiniBatchKMeans(Solver):
         seed: Fixes the initial centres, the order of the rows and the reseeding.
 
     Attributes:
+        feature_names_in_: The columns of the DataFrames that it has learned from, or None. Later
+            ones must have the same, in the same order. A checkpoint does not hold them.
         inertia_: After `fit`, the sum of each point's distance from its nearest centre.
         labels_: After `fit` on a matrix, the cluster of each row.
         n_iter_: The number of epochs that the last `fit` ran.
@@ -103,6 +107,7 @@ class MiniBatchKMeans(Solver):
         self._reseed_after = reseed_after
         self._dtype = tf.as_dtype(arguments.choice("dtype", dtype, ("float32", "float64")))
         self._seed = arguments.integer("seed", seed, at_least=0, at_most=2**62)
+        require_memory(f"k-means with {count:,} clusters", 32 * count, "Lower `num_clusters`")
         self._method, self._given = None, tf.zeros([count, 0], self._dtype)
         if isinstance(init, str):
             self._method = arguments.choice("init", init, ("k-means++", "random"))
@@ -154,7 +159,7 @@ class MiniBatchKMeans(Solver):
         epochs = Epochs(max_epochs, tol, verbose)
         batch_size = arguments.integer("batch_size", batch_size, at_least=1)
         fresh = not (arguments.flag("warm_start", warm_start) and self._started())
-        x = _source(x)
+        given, x = x, _source(x)
 
         def sample_inertia() -> float:
             return float(tf.reduce_sum(self._assign(sample).distances))
@@ -169,7 +174,7 @@ class MiniBatchKMeans(Solver):
             # A rise is no reason to stop: the initial centres were fitted to this very sample.
             return inertia, abs(sampled[-2] - sampled[-1]) / sampled[-1] if sampled[-1] else 0.0
 
-        with value_errors():
+        with self._learning_from(given, fresh):
             sample = self._survey(x, 3 * max(batch_size, self._clusters))
             if fresh:
                 self._start(sample)
@@ -186,7 +191,7 @@ class MiniBatchKMeans(Solver):
         supplies them and needs at least `num_clusters` points.
         """
         points = self._points(x)
-        with value_errors():
+        with self._learning_from(x):
             tf.cond(self._started(), lambda: None, lambda: self._start(points))
             return self._update_graph()(points)
 
@@ -197,6 +202,7 @@ class MiniBatchKMeans(Solver):
 
     def predict(self, x: Any) -> tf.Tensor:
         """The number of each point's nearest centre, for a matrix or a dataset of matrices."""
+        self._check_columns(x)
         if not tf.executing_eagerly():
             with tf.control_dependencies([self._require_started()]):
                 return nearest(self._points(x), self._centers.read_value(), self._cosine)
@@ -205,6 +211,7 @@ class MiniBatchKMeans(Solver):
 
     def inertia(self, x: Any) -> float:
         """The sum of each point's distance from its nearest centre, for a matrix or a dataset."""
+        self._check_columns(x)
         with value_errors():
             return self._evaluate(_source(x))[1]
 
@@ -337,7 +344,7 @@ def _source(x: Any) -> Any:
         x = tf.convert_to_tensor(x)
         # `numpy()` would copy. The buffer protocol has no code for bfloat16.
         x = memoryview(x) if x.dtype in (tf.float32, tf.float64) else x
-    matrix = np.asarray(x)
+    matrix = numbers_in("x", np.asarray(x))
     if matrix.ndim != 2:
         raise ValueError(f"`x` must have shape [points, width], got {matrix.shape}.")
     return matrix

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute import sharding
+from tf_sparse_optim._host.distribute.servers import cluster_of
+from tf_sparse_optim._host.memory import require_memory
 from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.ops._checks import require
 from tf_sparse_optim.ops._shards import Shards
@@ -30,6 +32,8 @@ class LinearState(tf.Module):
 
     def __init__(self, size: int, num_shards: int) -> None:
         super().__init__(name="sdca")
+        if cluster_of([]) is None:
+            require_memory(f"SDCA with {size:,} weights", 8 * size, "Hash into fewer features")
         shards: list[tf.Variable] = []
         for shard in range(num_shards):
             rows = size // num_shards + (shard < size % num_shards)

@@ -49,6 +49,8 @@ class SDCA(Solver):
         seed: Fixes the order in which examples are visited.
 
     Attributes:
+        feature_names_in_: The columns of the DataFrames that it has learned from, or None. Later
+            ones must have the same, in the same order. A checkpoint does not hold them.
         n_iter_: The number of epochs that the last `fit` ran.
 
     >>> x = tf.sparse.from_dense([[1.0, 0.0, 1.0], [0.0, 1.0, 1.0], [1.0, 0.0, 0.0]])
@@ -132,7 +134,7 @@ class SDCA(Solver):
         """
         epochs = Epochs(max_epochs, tol, verbose)
         fresh = not arguments.flag("warm_start", warm_start)
-        with value_errors():
+        with self._learning_from(x, fresh):
             if isinstance(x, tf.data.Dataset):
                 self._fit_dataset(self._dataset(x, y, sample_weight), epochs, fresh)
             else:
@@ -160,7 +162,7 @@ class SDCA(Solver):
         """
         if ids is None:
             raise ValueError("`ids` is needed, since SDCA keeps one number for each example.")
-        with value_errors():
+        with self._learning_from(x):
             return self._traced_step(_batch.to_data(x, y, ids, sample_weight))
 
     def partial_fit(self, x: Any, y: Any, ids: Any, sample_weight: Any = None) -> "SDCA":
@@ -186,6 +188,7 @@ class SDCA(Solver):
             sample_weight: The weights of the examples.
             relative: Whether to bound the distance as a share of the optimum.
         """
+        self._check_columns(x)
         if x is None:
             gap, bound, stamp = self._state.gap.numpy().tolist()
             if stamp != self._stamp():
@@ -203,6 +206,7 @@ class SDCA(Solver):
 
     def decision_function(self, x: Any) -> tf.Tensor:
         """The margin `x . w + intercept` of each example."""
+        self._check_columns(x)
         with value_errors():
             features = self._features(_batch.to_blocks(x))
         return features.dot(self._objective.weights(self._state.gather(features)))

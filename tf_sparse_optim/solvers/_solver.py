@@ -1,22 +1,55 @@
 """The base class of the solvers, which says how they are copied."""
 
+import contextlib
 import copy
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.sessions import refuse_sessions
+from tf_sparse_optim.solvers._fitting import value_errors
+
+
+def _columns(x: Any) -> np.ndarray | None:
+    blocks = x if isinstance(x, tuple | list) else [x]
+    names = [name for block in blocks for name in getattr(block, "columns", ())]
+    return np.fromiter(names, object) if names else None
 
 
 class Solver(tf.Module):
     """`construct(blank)` makes an uninitialized object a new solver with the same arguments."""
 
+    feature_names_in_: np.ndarray | None = None
+
     def __init__(self, name: str, construct: Callable[[Any], None]) -> None:
         refuse_sessions(type(self).__name__)
         super().__init__(name=name)
         self._construct = construct
+
+    def _check_columns(self, x: Any) -> None:
+        names, known = _columns(x), self.feature_names_in_
+        if names is not None and known is not None and list(names) != list(known):
+            at = next(
+                (i for i, (a, b) in enumerate(zip(names, known)) if a != b),
+                min(len(names), len(known)),
+            )
+            raise ValueError(
+                f"`x` must have the columns of training, in their order. From column {at} on, "
+                f"those are {list(known[at : at + 5])}, got {list(names[at : at + 5])}."
+            )
+
+    @contextlib.contextmanager
+    def _learning_from(self, x: Any, fresh: bool = False) -> Iterator[None]:
+        """Remembers the columns of DataFrames, unless the work fails."""
+        if not fresh:
+            self._check_columns(x)
+        with value_errors():
+            yield
+        if fresh or self.feature_names_in_ is None:
+            self.feature_names_in_ = _columns(x)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         # A copy of the attributes would share the hash tables, and trace into the original.

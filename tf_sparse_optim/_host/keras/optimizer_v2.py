@@ -20,6 +20,7 @@ from tf_sparse_optim._host.distribute.variables import (
     replicas,
     sum_over_replicas,
 )
+from tf_sparse_optim._host.keras.stock import serialize_schedule
 from tf_sparse_optim._host.keras_api import PACKAGE, Optimizer, Variable, keras, path_of, raw
 from tf_sparse_optim._host.patches import stack
 from tf_sparse_optim._host.patches.access import announce_restoring
@@ -74,7 +75,9 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
     def _rate_config(self) -> Any:
         _warn_if_the_format_drops_state(self._state.variables.values())
         rate = self._serialize_hyperparameter("learning_rate")
-        return rate if isinstance(rate, dict) else float(rate)
+        # In the form that Keras gives a schedule, an .h5 file would drop its registered name.
+        is_schedule = isinstance(rate, dict)
+        return serialize_schedule(self._hyper["learning_rate"]) if is_schedule else float(rate)
 
     def build(self, variables: Sequence[Variable]) -> None:
         """Creates the state for these variables. `fit` and the first step do so by themselves."""

@@ -54,6 +54,11 @@ def serialize(optimizer: Optimizer) -> dict[str, Any]:
     return keras.optimizers.serialize(optimizer, **({} if KERAS_3 else {"use_legacy_format": True}))
 
 
+def serialize_schedule(schedule: Any) -> dict[str, Any]:
+    legacy = {} if KERAS_3 else {"use_legacy_format": True}
+    return keras.optimizers.schedules.serialize(schedule, **legacy)
+
+
 def deserialize(config: Any, custom_objects: Any) -> Any:
     if not isinstance(config, dict):
         return config

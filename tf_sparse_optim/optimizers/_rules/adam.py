@@ -5,11 +5,12 @@ from typing import Any
 import tensorflow as tf
 from typing_extensions import Unpack
 
-from tf_sparse_optim._host.arguments import flag, number
+from tf_sparse_optim._host.arguments import flag
 from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.coasting import Coasting
 from tf_sparse_optim.optimizers import _settings as settings
+from tf_sparse_optim.optimizers._legacy import Decaying
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
 from tf_sparse_optim.optimizers._rule import (
     TOUCHES,
@@ -164,7 +165,7 @@ class SparseAdamW(SparseAdam):
 
 
 @register
-class LazyAdam(SparseAdam):
+class LazyAdam(Decaying, SparseAdam):
     """`SparseAdam` under the name of TensorFlow Addons, with its arguments in its order.
 
     Unlike Addons' class, it honours `amsgrad` on tables, and clips after summing repeated ids.
@@ -181,8 +182,6 @@ class LazyAdam(SparseAdam):
     array([0.9, 1. ], dtype=float32)
     """
 
-    decay = Setting(number, at_least=0)
-
     def __init__(
         self,
         learning_rate: Any = 0.001,
@@ -198,9 +197,3 @@ class LazyAdam(SparseAdam):
         learning_rate = options.pop("lr", learning_rate)
         super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, name=name, **options)
         self.decay = decay
-
-    def _learning_rate_now(self) -> tf.Tensor:
-        rate = super()._learning_rate_now()
-        if not self.decay:
-            return rate
-        return rate / (1 + self.decay * tf.cast(self._steps_taken(), tf.float64))

@@ -73,11 +73,29 @@ class Clip(Stage):
 
     def _clip_norm(self, gradients: list[Gradient], limit: float) -> list[Gradient]:
         """Scales gradients by one factor, so that their joint norm is at most `limit`."""
-        squares = []
-        for gradient in gradients:
-            values = gradient.values
-            if self.optimizer.skip_nonfinite:  # A row that is skipped must not spoil the others.
-                values = Rows(keep=finite_rows(values)).zero_others(values)
-            squares.append(tf.cast(tf.reduce_sum(tf.square(values)), tf.float64))
-        factor = limit / tf.maximum(tf.sqrt(tf.add_n(squares)), limit)
-        return [g.with_values(g.values * tf.cast(factor, g.values.dtype)) for g in gradients]
+        given = counted = [gradient.values for gradient in gradients]
+        if self.optimizer.skip_nonfinite:  # A row that is skipped must not spoil the others.
+            counted = [Rows(keep=finite_rows(values)).zero_others(values) for values in given]
+        norm = _norm(counted)
+
+        def clip() -> list[tf.Tensor]:
+            factor = limit / tf.maximum(norm, limit)
+            return [values * tf.cast(factor, values.dtype) for values in given]
+
+        def clip_huge() -> list[tf.Tensor]:
+            """The squares have overflowed. In units of the largest magnitude, none does."""
+            peaks = [tf.minimum(tf.reduce_max(tf.abs(x)), x.dtype.max) for x in counted]
+            root = tf.sqrt(tf.reduce_max([tf.cast(peak, tf.float64) for peak in peaks]))
+
+            def scaled(each: list[tf.Tensor]) -> list[tf.Tensor]:
+                return [x / tf.cast(root, x.dtype) / tf.cast(root, x.dtype) for x in each]
+
+            factor = tf.minimum(limit / _norm(scaled(counted)), root * root)
+            return [values * tf.cast(factor, values.dtype) for values in scaled(given)]
+
+        clipped = tf.nest.flatten(tf.cond(tf.math.is_inf(norm), clip_huge, clip))
+        return [gradient.with_values(values) for gradient, values in zip(gradients, clipped)]
+
+
+def _norm(tensors: list[tf.Tensor]) -> tf.Tensor:
+    return tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(x)), tf.float64) for x in tensors]))

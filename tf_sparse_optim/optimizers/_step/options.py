@@ -1,13 +1,6 @@
 """The options that every optimizer takes."""
 
-import re
-from collections.abc import Sequence
 from typing import Any, TypedDict
-
-import tensorflow as tf
-
-from tf_sparse_optim._host.distribute.variables import key_of, whole
-from tf_sparse_optim._host.keras_api import Variable, path_of
 
 
 class Options(TypedDict, total=False):
@@ -41,22 +34,3 @@ class Options(TypedDict, total=False):
     slot_dtype: str | None
     skip_nonfinite: bool
     name: str | None
-
-
-class Exemptions:
-    """Variables, given as such or by patterns that are found in their names."""
-
-    def __init__(self, variables: Sequence[Variable] = (), patterns: Sequence[str] = ()) -> None:
-        self._paths = {key_of(variable): path_of(variable) for variable in variables}
-        self._patterns = [re.compile(pattern) for pattern in tf.nest.flatten(patterns)]
-
-    def __contains__(self, variable: Variable) -> bool:
-        names = (variable.name, path_of(variable), re.sub(r"/part_\d+$", "", path_of(variable)))
-        matches = (pattern.search(name) for pattern in self._patterns for name in names)
-        return any(key_of(v) in self._paths for v in (variable, whole(variable))) or any(matches)
-
-    def patterns(self) -> list[str]:
-        """The same choice in a form that can be saved."""
-        # A model that is loaded may put its own name before a path, or leave it out.
-        tails = ("/".join(path.split("/")[-2:]) for path in self._paths.values())
-        return [p.pattern for p in self._patterns] + [f"(^|/){re.escape(t)}$" for t in tails]

@@ -10,7 +10,7 @@ from tf_sparse_optim._host.distribute.servers import near
 from tf_sparse_optim._table.ledger import Ledger
 from tf_sparse_optim.native._library import threads
 from tf_sparse_optim.ops._rounding import stream_of
-from tf_sparse_optim.ops._rows import across_row, finite_rows, note_write
+from tf_sparse_optim.ops._rows import Rows, across_row, finite_rows, note_write
 from tf_sparse_optim.optimizers._rule import Rule, Scalars, Step
 from tf_sparse_optim.optimizers._step.gradient import Gradient
 from tf_sparse_optim.optimizers._step.plan import Route
@@ -22,7 +22,7 @@ class Prepared:
 
     rule: Rule
     scalars: Scalars
-    decay: tf.Tensor | None  # The share of a weight that weight decay takes.
+    decay: tf.Tensor | None  # The share of a weight that it takes, unless the rule has its own.
     skip_nonfinite: bool
 
     def native_arguments(self) -> dict[str, Any]:
@@ -135,12 +135,19 @@ def _update_with_tensorflow(step: Prepared, target: Target) -> tf.Tensor:
         touches = across_row(tf.cast(touches, tf.float64), rank)
 
     w = rows.read(weights, g.dtype)
-    if target.decays:
+    if target.decays and not step.rule.has_own_decay:
         w -= tf.cast(step.decay, g.dtype) * w
-    slots = [across_row(rows.read(slot, g.dtype), rank) for slot in target.slots]
-    seen = Step(step.scalars, g.dtype, rows, gradient.is_sparse, touches)
-    w, slots = step.rule.formula(w, g, slots, seen)
+    shared = [slot.shape.rank == 0 and rank > 0 for slot in target.slots]  # By all rows.
+    slots = [
+        Rows().read(slot) if is_shared else across_row(rows.read(slot, g.dtype), rank)
+        for slot, is_shared in zip(target.slots, shared)
+    ]
+    scalars = {**step.scalars, "weight_decay": step.decay if target.decays else 0.0}
+    w, slots = step.rule.formula(w, g, slots, Step(scalars, gradient, rows, touches))
     for index, (variable, value) in enumerate(zip([weights, *target.slots], [w, *slots])):
+        if index and shared[index - 1]:
+            Rows().write(variable, value)
+            continue
         if variable.shape.rank != rank:
             value = tf.reshape(value, [-1])
         is_narrow = variable.dtype == tf.bfloat16

@@ -52,6 +52,8 @@ class Update(Stage):
             assign(touches, tf.cast(has_moved, tf.int64) * self.optimizer._steps_taken())
 
     def plan(self, gradient: Gradient, route: Route) -> None:
+        if (cause := self.optimizer._rule().sweep) and gradient.is_sparse:
+            route.sweep(cause, moves_all=True)
         if self.optimizer._rule().kernel and gradient.is_plain:
             route.kernels = kernels(gradient.weights)
         if gradient.table.followers or self.optimizer._user_update():
@@ -71,13 +73,16 @@ class Update(Stage):
         optimizer = self.optimizer
         rate = optimizer._learning_rate_now()
         step = self.prepare(rate, optimizer._decayed_share(rate))
+        gradients = [
+            gradient.densified() if step.rule.sweep else gradient for gradient in gradients
+        ]
 
         def apply(chosen: list[Gradient]) -> Written:
             if (own := optimizer._user_update()) is None or optimizer._is_called_by_update:
                 return self.apply(plan, step, chosen)
             for gradient in map(Gradient.summed, chosen):
                 rows, dtype = gradient.rows, gradient.values.dtype
-                if optimizer._decays(gradient.variable):
+                if optimizer._decays(gradient.variable) and not step.rule.has_own_decay:
                     w = rows.read(gradient.weights, dtype)
                     gradient.table.write(rows, w - tf.cast(step.decay, dtype) * w)
                 with gradient.table.written_by_others(rows):
@@ -104,6 +109,8 @@ class Update(Stage):
         given.update(lr=rate, t=t)
         held = {s.name: read(self.state(s.name)) for s in rule.slots if s.per == "optimizer"}
         scalars = {**given, **rule.scalars(Given(**given, **held))}
+        if rule.has_own_decay and optimizer._has_decay():
+            decay = tf.convert_to_tensor(settings.number("weight_decay"), tf.float64)
         return paths.Prepared(rule, scalars, decay, optimizer.skip_nonfinite)
 
     def apply(self, plan: StepPlan, step: paths.Prepared, gradients: list[Gradient]) -> Written:

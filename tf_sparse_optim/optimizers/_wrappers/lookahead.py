@@ -30,6 +30,10 @@ class _SlowWeights(Periodic):
         self.catch_up(variable, rows)
         self.add(variable, rows)
 
+    def take_as_current(self, variable: Variable) -> None:
+        """For slow weights that were set from elsewhere."""
+        self.add(variable, Rows())
+
 
 @register
 class Lookahead(Wrapper):

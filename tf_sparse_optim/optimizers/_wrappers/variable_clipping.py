@@ -91,6 +91,7 @@ class VariableClipping(Wrapper):
             if rows is not None:
                 w = rows.read(local(variable), working_dtype(variable))
                 for axes in self._axes_of(variable):
-                    norm = tf.sqrt(tf.reduce_sum(w * w, axes, keepdims=True))
-                    w *= self.max_norm / tf.maximum(norm, self.max_norm)
+                    squares = tf.square(tf.cast(w, tf.float64))  # Which do not overflow.
+                    norm = tf.sqrt(tf.reduce_sum(squares, axes, keepdims=True))
+                    w *= tf.cast(self.max_norm / tf.maximum(norm, self.max_norm), w.dtype)
                 Table.of(variable).write(rows, w)
