@@ -1,7 +1,6 @@
 """A `fit` step with a stock `Embedding` under each option, on a small table and on a big one."""
 
 import os
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -81,7 +80,7 @@ def _block_times(model: Any, rows: int) -> list[float]:
         if (batch + 1) % BLOCK == 0:
             ends.append(time.perf_counter())
 
-    ids = np.random.default_rng().integers(0, rows, 12 * BLOCK * BATCH)
+    ids = np.random.default_rng().integers(0, rows, 5 * BLOCK * BATCH)
     clock = keras.callbacks.LambdaCallback(on_train_batch_end=note)
     data = tf.data.Dataset.from_tensor_slices(
         (ids.reshape(-1, BATCH), np.ones(ids.shape).reshape(-1, BATCH))
@@ -90,15 +89,15 @@ def _block_times(model: Any, rows: int) -> list[float]:
     return list(1e3 * np.diff(ends) / BLOCK)
 
 
-def _small_and_ratio(case: dict[str, Any], switch: str) -> list[float]:
+def _small_and_ratio(case: dict[str, Any], switch: str) -> list[object]:
+    """The big table's time, and the median and the quartiles of its ratio over nine turns."""
     with mock.patch.dict(os.environ, TF_SPARSE_OPTIM_NATIVE=switch):
-        samples = {rows: (_model(rows, **case), []) for rows in ROWS}
-        for _ in range(3):
-            for rows, (model, times) in samples.items():
-                times += _block_times(model, rows)
-    small, big = (statistics.median(times) for _, times in samples.values())
+        models = {rows: _model(rows, **case) for rows in ROWS}
+        turns = [[np.median(_block_times(models[n], n)) for n in ROWS] for _ in range(9)]
+    small, big = np.transpose(turns)
+    low, ratio, high = np.percentile(big / small, [25, 50, 75])
     keras.backend.clear_session()
-    return [big, big / small]
+    return [float(np.median(big)), f"{ratio:.2f} ({low:.2f} to {high:.2f})"]
 
 
 def run() -> dict[str, str]:

@@ -19,7 +19,7 @@ def test_no_key_is_reserved(path):
     assert_same([layer(tf.constant([0, -1, 1], tf.int8))], [rows[:3]])
 
 
-def test_strings_are_known_by_their_fingerprints(path):
+def test_strings_are_known_by_their_fingerprints(path, tmp_path):
     words = np.array([["tea", "", "é"], ["milk", "tea", ""]])
     inputs = keras.Input([3], dtype="string")
     rows = (layer := Keyed(9, 2, mask_value=""))(inputs)
@@ -30,6 +30,8 @@ def test_strings_are_known_by_their_fingerprints(path):
     tea, accent, milk = (contents(layer)[key] for key in prints)
     assert layer.size() == 3
     assert_close([model(tf.constant(words))], [[(tea + accent) / 2, (milk + tea) / 2]], 1e-6)
+    model.save(file := str(tmp_path / ("m.keras" if KERAS_3 else "m.h5")))
+    assert_same([keras.models.load_model(file)(tf.constant(words))], [model(tf.constant(words))])
     layer.assign(["new"], [[1, 2]]), layer.remove(words[0])
     assert_same([layer(tf.constant(["new", "tea"]))], [[[1, 2], [0, 0]]])
 
@@ -123,18 +125,26 @@ def test_an_export_serves_strings_in_stock_ops(tmp_path):
     assert model(asked).numpy().any(1).tolist() == [True, False, True, False]
 
 
-def test_a_subclassed_model_builds_it_on_the_first_step():
-    class Own(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.table = Keyed(8, 1)
+class Own(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.table, self.head = Keyed(8, 1), keras.layers.Dense(1)
 
-        def call(self, keys, training=None):
-            return tf.reduce_sum(self.table(keys), 1)
+    def call(self, keys, training=None):
+        return self.head(tf.reduce_sum(self.table(keys), 1))
 
+    def get_config(self):
+        return {}
+
+
+@pytest.mark.filterwarnings("error:.*admits no key", "ignore:Keras 2 loads no")
+def test_a_subclassed_model_trains_and_loads(tmp_path):
     (model := Own()).compile(adam(), "mse")
     model.fit(*drifting(0), verbose=0)
     assert held(model.table) == set(drifting(0)[0].ravel())
+    model.save(file := str(tmp_path / "m.keras"))
+    loaded = keras.models.load_model(file, {"Own": Own})
+    assert_same([loaded(drifting(0)[0])], [model(drifting(0)[0])])
     with pytest.warns(UserWarning, match="admits no key"), tf.GradientTape():
         model(drifting(9)[0])
 

@@ -1,7 +1,7 @@
 """State that a release has saved opens, whole, in every later one.
 
 `python -m tests.project.test_saved_formats FOLDER`, once with each Keras, saves a new format's
-files. Those of a released format are never saved again.
+files: those of every kind that no earlier format has. A released format's are never saved again.
 """
 
 import json
@@ -31,8 +31,8 @@ from tests.support import (
 
 pytestmark = pytest.mark.everywhere
 
-FORMATS = sorted(ROOT.glob("tests/fixtures/format_*"))
 HOST = "keras3" if KERAS_3 else "keras2"
+FORMATS = sorted(folder.parent for folder in ROOT.glob(f"tests/fixtures/format_*/{HOST}"))
 MODEL = "keras" if KERAS_3 else "h5"
 O, puma = tso.optimizers, tso.puma  # noqa: E741
 
@@ -57,7 +57,31 @@ def wrappers():
     return compiled(O.SWA(O.MovingAverage(O.Lookahead(clipped, 2), 0.8), 1, 2))
 
 
+def pooled():
+    ids, draw = keras.Input([2], dtype="int32"), keras.initializers.RandomNormal(seed=1)
+    items, bags = tso.layers.Embedding(30, 2, draw), tso.layers.EmbeddingBag(30, 2, draw)
+    layer = tso.layers.EmbeddingCollection(
+        {"a": tso.layers.Feature(items, "mean"), "b": bags}, True
+    )
+    rows = layer({"a": ids, "b": ids})
+    losses = tso.layers.SampledSoftmax(items, 3, seed=1)(bags(ids), ids[:, 0])
+    both = keras.layers.Concatenate()([rows, keras.layers.Reshape([1])(losses)])
+    model, rates = keras.Model(ids, keras.layers.Dense(1)(both)), (0.01, 0.05, 2)
+    decay = O.ExponentialCyclicalLearningRate(*rates, gamma=0.9)
+    optimizer = O.RectifiedAdam(O.Triangular2CyclicalLearningRate(*rates), weight_decay=decay)
+    optimizer.exclude_from_weight_decay(var_list=model.layers[-1].weights)
+    return compiled(optimizer, model)
+
+
+def keyed():
+    table = tso.layers.KeyedEmbedding(16, 2, min_count=2, evict="lfu", ttl=4, seed=1)
+    layers = [keras.Input([2], dtype="int64"), table, keras.layers.Flatten(), keras.layers.Dense(1)]
+    return compiled(O.SparseAdam(0.05, exact=True), keras.Sequential(layers))
+
+
 MODELS = {
+    "pooled": pooled,
+    "keyed": keyed,
     "options": lambda: compiled(everything()),
     "exact": lambda: compiled(O.SparseAdamW(0.05, 0.3, exact=True)),
     "lean": lambda: compiled(O.SparseAdam(0.05, rowwise=True, slot_dtype="bfloat16")),
@@ -112,11 +136,19 @@ def record(folder):
     return json.loads((folder / HOST / "expected.json").read_text())
 
 
+def each_saved(kinds, key="{}"):
+    pairs = [(f, kind) for f in FORMATS for kind in kinds if key.format(kind) in record(f)]
+    return pytest.mark.parametrize(("folder", "kind"), pairs, ids=lambda x: getattr(x, "name", x))
+
+
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 
 
-def test_there_are_fixtures():
-    assert FORMATS
+def test_there_are_fixtures_of_every_kind():
+    saved = {kind for folder in FORMATS for kind in record(folder)}
+    assert saved == {"rules", "deltas", *MODELS, *(f"{kind} checkpoint" for kind in CHECKPOINTED)}
+    rules = {rule[0]["class_name"] for folder in FORMATS for rule in record(folder)["rules"]}
+    assert rules == {name for name, _ in VARIANTS}
 
 
 @each_format
@@ -127,8 +159,7 @@ def test_configs_and_the_order_of_slots(folder):
         assert_close(found[1], held)
 
 
-@each_format
-@pytest.mark.parametrize("kind", MODELS)
+@each_saved(MODELS)
 def test_a_model_opens_and_continues(folder, kind):
     saved, continued = record(folder)[kind]
     model = keras.models.load_model(folder / HOST / f"{kind}.{MODEL}")
@@ -137,8 +168,7 @@ def test_a_model_opens_and_continues(folder, kind):
     assert_close(listed(train(model).get_weights()), continued, 1e-3 if kind == "chip" else 1e-4)
 
 
-@each_format
-@pytest.mark.parametrize("kind", CHECKPOINTED)
+@each_saved(CHECKPOINTED, "{} checkpoint")
 def test_a_checkpoint_opens_and_continues(folder, kind):
     make, step, held = CHECKPOINTED[kind]
     subject = make()
@@ -148,22 +178,38 @@ def test_a_checkpoint_opens_and_continues(folder, kind):
     assert_close(listed(held(subject)), record(folder)[f"{kind} checkpoint"], 1e-4)
 
 
+@each_saved(["deltas"])
+def test_deltas_open_and_continue(folder, kind):
+    assert tso.tables.Checkpoints(model := keyed(), folder / HOST / kind).restore()
+    assert_close(listed(whole(train(model))), record(folder)[kind], 1e-4)
+
+
 def save(folder):
+    earlier = [record(other) for other in FORMATS if other.name != folder.parent.name]
+    known = {kind for each in earlier for kind in each}
+    known |= {rule[0]["class_name"] for each in earlier for rule in each["rules"]}
     folder.mkdir(parents=True)
     expected = {"rules": []}
     for name, config in VARIANTS:
-        optimizer = create(name, config)
-        config = keras.utils.serialize_keras_object(optimizer)
-        expected["rules"].append([config, *rule_state(optimizer)])
-    for kind, make in MODELS.items():
-        model = train(make())
+        if name not in known:
+            optimizer = create(name, config)
+            config = keras.utils.serialize_keras_object(optimizer)
+            expected["rules"].append([config, *rule_state(optimizer)])
+    for kind in MODELS.keys() - known:
+        model = train(MODELS[kind]())
         model.save(folder / f"{kind}.{MODEL}")
         expected[kind] = listed(whole(model)), listed(train(model).get_weights())
     for kind, (make, step, held) in CHECKPOINTED.items():
-        step(subject := make())
-        checkpoint(subject).write(str(folder / kind))
-        step(subject)
-        expected[f"{kind} checkpoint"] = listed(held(subject))
+        if f"{kind} checkpoint" not in known:
+            step(subject := make())
+            checkpoint(subject).write(str(folder / kind))
+            step(subject)
+            expected[f"{kind} checkpoint"] = listed(held(subject))
+    if "deltas" not in known:
+        checkpoints = tso.tables.Checkpoints(model := keyed(), folder / "deltas")
+        for _ in range(2):
+            train(model), checkpoints.save()
+        expected["deltas"] = listed(whole(train(model)))
     (folder / "expected.json").write_text(json.dumps(expected))
 
 

@@ -109,6 +109,16 @@ class LayerTest(TestCase):
             self.train(model, create("SparseAdam", {}), mode)
             self.assertAllClose(model(x), expected, atol=1e-5)
 
+    def test_a_keyed_table_masks_its_padding(self):
+        keys, table = (
+            keras.Input([2], dtype="int64"),
+            tso.layers.KeyedEmbedding(4, 1, mask_value=-1),
+        )
+        model = keras.Model(keys, keras.layers.GlobalAveragePooling1D()(table(keys)))
+        table.assign([2**40], [[3.0]])
+        model.save(file := f"{self.get_temp_dir()}/model.keras")
+        self.assertAllEqual(keras.models.load_model(file)(np.array([[2**40, -1]])), [[3.0]])
+
     @each_mode(["SampledSoftmax"])
     def test_a_sampled_softmax_trains_alike_in_each_mode(self, _, mode):
         def tied(ids, draw):

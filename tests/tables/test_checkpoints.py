@@ -79,6 +79,16 @@ def test_under_xla_and_with_stock_layers(table, exact, tmp_path):
     resumes(lambda: run(table, lambda: adam(exact=exact), jit_compile=table == "plain"), tmp_path)
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="Needs Keras 3.")
+@pytest.mark.extended
+def test_ours_for_the_table_and_a_stock_one_for_the_rest(tmp_path):
+    def optimizer():
+        chosen = keras.optimizers.OptimizerMap(stock.Adam(), {".*embeddings": adam(exact=True)})
+        return keras.optimizers.MultiOptimizer(chosen)
+
+    resumes(lambda: run("plain", optimizer, run_eagerly=True), tmp_path)
+
+
 def test_a_stock_optimizer_resumes_from_deltas_that_are_whole(tmp_path):
     with pytest.warns(UserWarning, match="Every delta holds all of .* stock optimizer"):
         resumes(lambda: run("plain", lambda: stock.Adam(0.1), run_eagerly=True), tmp_path)
@@ -205,7 +215,7 @@ def test_a_long_save_comes_in_parts_with_a_progress_bar(tmp_path, monkeypatch, c
         monkeypatch.setattr(module, "BLOCK_BYTES", 100_000)
     monkeypatch.setattr(files, "_QUIET_SECONDS", 0)
     assert len(list(Path(checkpoints.save()).glob("part-*.index"))) >= 14
-    assert "1/1" in capsys.readouterr().out
+    assert "2/2" in capsys.readouterr().out
     Checkpoints(other := run(), tmp_path).restore()
     assert_same(everything(other), everything(model))
 

@@ -19,7 +19,7 @@ from tf_sparse_optim._host.distribute.supported import (
 from tf_sparse_optim._host.export import exporting
 from tf_sparse_optim._host.gathering import is_recorded
 from tf_sparse_optim._host.keras.shapes import output_spec
-from tf_sparse_optim._host.keras.table_layers import TrainsWithoutXla, add_array
+from tf_sparse_optim._host.keras.table_layers import TrainsWithoutXla, add_array, on_the_host
 from tf_sparse_optim._host.keras_api import (
     KERAS_3,
     keras,
@@ -131,14 +131,12 @@ class KeyedEmbedding(Holdable, TrainsWithoutXla):
             return tf.constant([[seed * (name == "seed") for name in Counters._fields]], tf.int64)
 
         self.embeddings = add_array(self, "embeddings", table[0], self.variable_dtype)
-        arrays = {
-            name: add_array(
-                self, name, shape, dtype.name, counters if name == "counters" else "zeros"
-            )
-            for name, (shape, dtype) in design.arrays().items()
-        }
-        for name, array in arrays.items():  # A `tf.train.Checkpoint` finds attributes.
-            setattr(self, f"_map_{name}", array)
+        arrays = {}
+        for name, (shape, dtype) in design.arrays().items():
+            with on_the_host():
+                first: Any = counters if name == "counters" else "zeros"
+                arrays[name] = add_array(self, name, shape, dtype.name, first)
+            setattr(self, f"_map_{name}", arrays[name])  # A `tf.train.Checkpoint` finds attributes.
         self._map = KeyMap(design, self.embeddings, arrays, self._fresh)
         for part in parts(self.embeddings):
             Table.expect_lookups(part)

@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import integer
-from tf_sparse_optim._host.keras_api import KERAS_3, keras
+from tf_sparse_optim._host.keras.table_layers import is_given_stand_in_floats
+from tf_sparse_optim._host.keras_api import KERAS_3, keras, register
 from tf_sparse_optim.ops._checks import exactly
 
 
@@ -38,6 +39,8 @@ class Keys:
             )
 
     def check(self, dtype: tf.DType) -> None:
+        if dtype.is_floating and is_given_stand_in_floats():
+            return
         if not (dtype.is_integer or dtype == tf.string):
             raise TypeError(
                 f"The keys of '{self._name}' must be integers or strings, got {dtype.name}: "
@@ -72,5 +75,23 @@ class Keys:
         if self.padding is None or isinstance(keys, tf.RaggedTensor | tf.SparseTensor):
             return None
         if KERAS_3 and isinstance(keys, keras.KerasTensor):
-            return None if getattr(keys, "ragged", False) else keras.KerasTensor(keys.shape, "bool")
+            return None if getattr(keys, "ragged", False) else KeyMask(self.mask_value)(keys)
         return tf.not_equal(self.as_integers(keys), self.padding)
+
+
+@register
+class KeyMask(keras.layers.Layer):
+    """In a Functional model of Keras 3 a mask is a node of the graph, and is saved as one."""
+
+    def __init__(self, mask_value: int | str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._keys = Keys(self.name, mask_value)
+
+    def call(self, keys: Any) -> Any:
+        return self._keys.mask(keys)
+
+    def compute_output_spec(self, keys: Any) -> Any:
+        return keras.KerasTensor(keys.shape, "bool")
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "mask_value": self._keys.mask_value}

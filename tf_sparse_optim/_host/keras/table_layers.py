@@ -1,5 +1,6 @@
 """What a layer with a table of its own needs of either Keras."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,17 @@ def add_array(
     return layer.add_weight(
         name=name, shape=shape, dtype=dtype, initializer=initializer, trainable=trains, **more
     )
+
+
+def is_given_stand_in_floats() -> bool:
+    """To build a subclassed model, Keras may call it on floats of the right shape."""
+    builders = "build_from_config", "_build_by_run"  # The second is private.
+    return any(stack.called_from(("keras.", "tf_keras."), name) for name in builders)
+
+
+def on_the_host() -> contextlib.AbstractContextManager[Any]:
+    """For integer arrays: a GPU's scatter copies them whole. A strategy places them by itself."""
+    return contextlib.nullcontext() if tf.distribute.has_strategy() else tf.device("CPU:0")
 
 
 class TrainsWithoutXla(keras.layers.Layer):

@@ -35,6 +35,10 @@ _FULL = (
     "is full, and with `evict=None` new keys now share its fallback row. Raise `capacity`, or set "
     "`evict` or `ttl`."
 )
+_ON_A_GPU = (
+    "has its key map on a GPU, where each write to an integer array copies all of it. Mirror the "
+    "table over CPUs, or use parameter servers."
+)
 UNTOLD = (
     "is called under a gradient tape without `training=True`, so it admits no key. Pass that; and "
     "give a model's own `call` a `training` argument, without which Keras 3's `fit` does not."
@@ -50,7 +54,7 @@ class KeyMap:
         self, design: Design, table: Variable, arrays: Mapping[str, Variable], fresh: FreshRows
     ) -> None:
         self.design, self.table, self.store = design, Array(table), Store(design, arrays)
-        self._fresh, self._unsaid = fresh, {_FULL, _STOCK, UNTOLD}
+        self._fresh, self._unsaid = fresh, {_FULL, _STOCK, _ON_A_GPU, UNTOLD}
 
     @property
     def _first(self) -> Variable:
@@ -96,6 +100,8 @@ class KeyMap:
 
     def _admit(self, keys: tf.Tensor, begins_step: tf.Tensor, will_train: bool) -> tf.Tensor:
         store, (ops, arguments) = self.store, self._native()
+        if "GPU" in local(store.records.parts[0]).device:
+            self.warn(_ON_A_GPU)
         for array in store.arrays:
             for part in array.parts:
                 Table.of(part).serve_later_subscribers(writes=True)
@@ -186,7 +192,9 @@ class KeyMap:
         design, now = self.design, self.store.counters()
         held = self.store.index.locate(keys)[0].numpy()
         wanted, room = (held == 0).sum(), int(design.capacity - now.used + now.freed)
-        if wanted > room:
+        if design.evict and not (now.is_held or design.grace):
+            room = design.capacity - (held > 0).sum()
+        elif wanted > room:
             rows, _, use = self.records()
             may_go = stamp_of(use) < begun(now, True).floor - design.grace
             may_go &= True if design.evict else ~self.is_live(use)

@@ -9,6 +9,7 @@ empty file `<folder>.unfinished` hides it. Object stores could not rename it in 
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import re
 import time
@@ -35,13 +36,15 @@ class Progress:
     """A bar, once the work has taken some seconds."""
 
     def __init__(self, total: int) -> None:
-        self._bar = keras.utils.Progbar(max(total >> 20, 1), interval=0.5, unit_name="MB")
+        self._bar = keras.utils.Progbar(
+            max(math.ceil(total / 1e6), 1), interval=0.5, unit_name="MB"
+        )
         self._done, self._start = 0, time.monotonic()
 
     def add(self, size: int) -> None:
         self._done += size
         if time.monotonic() - self._start > _QUIET_SECONDS:
-            self._bar.update(min(self._done >> 20, self._bar.target))
+            self._bar.update(math.ceil(self._done / 1e6))
 
 
 def _write(path: str, owner: str, tensors: dict[str, Any]) -> None:
