@@ -144,9 +144,9 @@ def test_a_subclassed_model_trains_and_loads(tmp_path):
     assert held(model.table) == set(drifting(0)[0].ravel())
     model.save(file := str(tmp_path / "m.keras"))
     loaded = keras.models.load_model(file, {"Own": Own})
-    assert_same([loaded(drifting(0)[0])], [model(drifting(0)[0])])
+    assert_same([loaded(keys := int64(drifting(0)[0]))], [model(keys)])
     with pytest.warns(UserWarning, match="admits no key"), tf.GradientTape():
-        model(drifting(9)[0])
+        model(keys)
 
 
 @keras_3_only

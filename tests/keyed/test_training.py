@@ -19,7 +19,11 @@ def usual(names, table):
     return [pytest.param(table[name], id=name, marks=mark) for name, mark in marks.items()]
 
 
-@pytest.mark.parametrize("optimizer", usual("adam", {**RULES, "adam": adam}))
+# LAMB's step depends on the norm of all rows, those of other keys included.
+BY_ROW = {name: make for name, make in RULES.items() if not name.startswith("LAMB")}
+
+
+@pytest.mark.parametrize("optimizer", usual("adam", {**BY_ROW, "adam": adam}))
 def test_it_trains_as_a_plain_table_with_the_same_first_rows(path, optimizer):
     keys = int64((np.arange(32) - 3) << 40)
     first = Keyed(32, 3, seed=1)(keys, training=True).numpy()

@@ -116,6 +116,7 @@ class LayerTest(TestCase):
         )
         model = keras.Model(keys, keras.layers.GlobalAveragePooling1D()(table(keys)))
         table.assign([2**40], [[3.0]])
+        self.assertAllEqual(table(np.array([2**40, 2**40 + 1])), [[3.0], [0.0]])
         model.save(file := f"{self.get_temp_dir()}/model.keras")
         self.assertAllEqual(keras.models.load_model(file)(np.array([[2**40, -1]])), [[3.0]])
 

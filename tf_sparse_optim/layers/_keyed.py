@@ -19,7 +19,7 @@ from tf_sparse_optim._host.distribute.supported import (
 from tf_sparse_optim._host.export import exporting
 from tf_sparse_optim._host.gathering import is_recorded
 from tf_sparse_optim._host.keras.shapes import output_spec
-from tf_sparse_optim._host.keras.table_layers import TrainsWithoutXla, add_array, on_the_host
+from tf_sparse_optim._host.keras.table_layers import TakesKeys, add_array, on_the_host
 from tf_sparse_optim._host.keras_api import (
     KERAS_3,
     keras,
@@ -52,7 +52,7 @@ class Statistics(NamedTuple):
 
 
 @register
-class KeyedEmbedding(Holdable, TrainsWithoutXla):
+class KeyedEmbedding(Holdable, TakesKeys):
     """An embedding for any int64 or string. No two keys share a row, and memory is bounded.
 
     It is a map from keys to rows in front of an ordinary table, `embeddings`. Row 0 is the
@@ -96,7 +96,7 @@ class KeyedEmbedding(Holdable, TrainsWithoutXla):
         **kwargs: Any,
     ) -> None:
         require_working_keras(self)
-        super().__init__(**{"autocast": False, **kwargs})
+        super().__init__(**kwargs)
         hint = "Split the keys over several tables."
         self.capacity = integer("capacity", capacity, at_least=1)
         integer("capacity", capacity, at_most=MOST_ROWS, hint=hint)

@@ -38,11 +38,15 @@ def on_the_host() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if tf.distribute.has_strategy() else tf.device("CPU:0")
 
 
-class TrainsWithoutXla(keras.layers.Layer):
-    """Has `jit_compile="auto"` choose no XLA. Keras would also drop a `True`, with a warning."""
+class TakesKeys(keras.layers.Layer):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"autocast": False, **kwargs})
+        # Private: Keras 3.3 would turn any NumPy array into floats.
+        self._convert_input_args, self._allow_non_tensor_positional_args = False, True
 
     @property
     def supports_jit(self) -> bool:
+        """Has `jit_compile="auto"` choose no XLA. Keras would drop a `True` too, with a warning."""
         return not stack.called_from("keras.", "_resolve_auto_jit_compile")  # Private.
 
     @supports_jit.setter
