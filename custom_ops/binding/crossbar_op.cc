@@ -19,6 +19,7 @@ class CrossbarOp {
     Require(groups_ >= 1, "`groups` must be at least 1, got ", groups_);
     crossbar_.rows = attributes.Int("rows");
     crossbar_.weight_bits = attributes.Int("weight_bits");
+    crossbar_.weight_shift = attributes.Int("weight_shift");
     crossbar_.input_bits = attributes.Int("input_bits");
     crossbar_.cell_bits = attributes.Int("cell_bits");
     crossbar_.dac_bits = attributes.Int("dac_bits");
@@ -36,7 +37,7 @@ class CrossbarOp {
 
   void Compute(Context& context) const {
     const Tensor inputs = context.Input(0), kernel = context.Input(1), ranges = context.Input(2);
-    const Tensor normals = context.Input(3), read_seed = context.Input(4);
+    const Tensor normals = context.Input(3), read_seed = context.Input(4), peaks = context.Input(5);
     Require(ranges.size() == 2 && read_seed.size() == 1, "Expected two ranges and one seed.");
     crossbar::Crossbar config = crossbar_;
     config.input_range = ranges.data<double>()[0];
@@ -48,12 +49,13 @@ class CrossbarOp {
             " normals, got ", normals.size());
 
     const crossbar::Geometry g = GeometryOf(inputs, kernel);
+    Require(peaks.size() == 0 || peaks.size() == g.examples, "Expected no peak, or one an example.");
     const Tensor outputs =
         context.Output(0, {g.examples, g.out_height(), g.out_width(), g.filters});
     const auto multiply = [&](auto zero) {
       using T = decltype(zero);
-      crossbar::Multiply(config, g, inputs.data<T>(), kernel.data<T>(), outputs.data<T>(),
-                         threads_);
+      crossbar::Multiply(config, g, inputs.data<T>(), peaks.size() ? peaks.data<double>() : nullptr,
+                         kernel.data<T>(), outputs.data<T>(), threads_);
     };
     if (inputs.type() == TF_FLOAT) return multiply(float{});
     if (inputs.type() == TF_DOUBLE) return multiply(double{});
@@ -85,13 +87,14 @@ class CrossbarOp {
 
 const Registration<CrossbarOp> kCrossbar({
     "TsoCrossbar",
-    {"inputs: T", "kernel: T", "ranges: double", "normals: int16", "read_seed: int64"},
+    {"inputs: T", "kernel: T", "ranges: double", "normals: int16", "read_seed: int64",
+     "peaks: double"},
     {"outputs: T"},
     {"T: {float, double, int64}", "window: list(int)", "groups: int", "rows: int",
      "weight_bits: int", "input_bits: int", "cell_bits: int", "dac_bits: int", "adc_step: int",
      "adc_top: int", "fraction_bits: int = 0", "program_noise: float = 0", "read_noise: float = 0",
      "drift: float = 1", "stuck_off: int = 0", "stuck: int = 0", "chip_seed: int = 0",
-     "threads: int"},
+     "weight_shift: int = 0", "threads: int"},
 });
 
 }  // namespace

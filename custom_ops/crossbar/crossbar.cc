@@ -3,8 +3,10 @@
 
 #include <vector>
 
+#include "custom_ops/crossbar/adc.h"
 #include "custom_ops/crossbar/cells.h"
 #include "custom_ops/crossbar/codes.h"
+#include "custom_ops/crossbar/depthwise.h"
 #include "custom_ops/crossbar/exact.h"
 #include "custom_ops/crossbar/streamed.h"
 #include "custom_ops/runtime/parallel.h"
@@ -26,17 +28,19 @@ struct Run {
 
 // Kept between calls, since fresh pages would cost as much as a small product.
 struct Scratch {
-  Buffer inputs, weights, totals;
+  Buffer inputs, weights, totals, fractions;
 };
 
 template <class T>
 class Product {
  public:
-  Product(const Crossbar& crossbar, const Geometry& geometry, const T* kernel, T* outputs)
-      : crossbar_(crossbar), g_(geometry), kernel_(kernel), outputs_(outputs) {}
+  Product(const Crossbar& crossbar, const Geometry& geometry, const T* inputs, const T* kernel,
+          T* outputs)
+      : crossbar_(crossbar), g_(geometry), inputs_(inputs), kernel_(kernel), outputs_(outputs) {}
 
-  void Compute(const T* inputs, int threads) {
-    Prepare(inputs, threads);
+  void Compute(const double* peaks, int threads) {
+    Prepare(peaks, threads);
+    if (depthwise_) return ComputeDepthwise(threads);
     const int64_t vectors = g_.examples * positions_;
     const int64_t panels = CeilDiv(group_filters_, kColumns);
     const int64_t most = std::clamp<int64_t>(kTaskInputs / tile_rows_, 1, kTaskVectors);
@@ -57,17 +61,18 @@ class Product {
  private:
   static constexpr bool kCodes = std::is_integral_v<T>;
 
-  // Finds the ranges, and encodes the inputs.
-  void Prepare(const T* inputs, int threads) {
+  // Finds the ranges, and encodes the inputs unless the tasks will.
+  void Prepare(const double* peaks, int threads) {
+    const T* inputs = inputs_;
     const int64_t size = g_.height * g_.width * g_.channels, weights = g_.depth() * g_.filters;
-    int32_t* codes = codes_.Reserve<int32_t>(g_.examples * size);
+    int32_t* codes = codes_.Reserve<int32_t>(late_ ? 0 : g_.examples * size);
     input_ranges_.resize(g_.examples);
     if constexpr (kCodes) {
       const int64_t input_top = TopCode(crossbar_.input_bits), top = TopCode(crossbar_.weight_bits);
       const int64_t input_bottom = -input_top - (crossbar_.dac_bits == 1);
       RequireCodes("x_codes", inputs, g_.examples * size, input_bottom, input_top);
       RequireCodes("w_codes", kernel_, weights, -top, top);
-      return Encode(inputs, g_.examples * size, 0, 0, codes);
+      if (!late_) Encode(inputs, g_.examples * size, 0, 0, codes);
     } else {
       const int64_t scans = CeilDiv(weights, kScanSize), step = CeilDiv(kScanSize, size + 1);
       std::vector<double> largest(scans);
@@ -80,7 +85,9 @@ class Product {
           }
           const int64_t first = (task - scans) * step;
           for (int64_t e = first; e < std::min(first + step, g_.examples); ++e) {
-            input_ranges_[e] = Range(Largest(inputs + e * size, size), crossbar_.input_range);
+            const double peak = peaks ? peaks[e] : Largest(inputs + e * size, size);
+            input_ranges_[e] = Range(peak, crossbar_.input_range);
+            if (late_) continue;
             Encode(inputs + e * size, size, input_ranges_[e], crossbar_.input_bits,
                    codes + e * size);
           }
@@ -130,6 +137,18 @@ class Product {
     }
   }
 
+  // As Unroll, where each pixel is a vector.
+  void EncodePixels(int64_t first, int64_t count, int64_t row, int64_t rows, int32_t* codes) const {
+    for (int64_t v = first, end = first + count; v < end;) {
+      const int64_t example = v / positions_, last = std::min(end, (example + 1) * positions_);
+      const int64_t at_once = rows == g_.channels ? last - v : 1;
+      for (; v < last; v += at_once, codes += at_once * rows) {
+        Encode(inputs_ + v * g_.channels + row, at_once * rows, input_ranges_[example],
+               crossbar_.input_bits, codes);
+      }
+    }
+  }
+
   void LoadPanel(const Panel& panel, int64_t columns) const {
     const T* weights = kernel_ + panel.row * g_.filters + panel.column;
     const int64_t bits = crossbar_.weight_bits, stride = g_.filters;
@@ -143,6 +162,9 @@ class Product {
         std::fill_n(codes, kColumns, 0);
         Encode(weights, columns, range, bits, codes);
       }
+    }
+    if (const int32_t factor = 1 << crossbar_.weight_shift; factor > 1) {
+      for (int64_t i = 0; i < panel.rows * kColumns; ++i) panel.codes[i] *= factor;
     }
   }
 
@@ -177,13 +199,17 @@ class Product {
     Total* totals = scratch.totals.Reserve<Total>(total_count);
     int32_t* unrolled = scratch.inputs.Reserve<int32_t>(count * tile_rows_);
     int32_t* weights = scratch.weights.Reserve<int32_t>(tile_rows_ * kColumns);
-    std::fill_n(totals, total_count, 0);
+    Total* fractions = scratch.fractions.Reserve<Total>(total_count);
+    Clear(totals, fractions, total_count);
     ExactProduct exact(crossbar_, isa_);
     StreamedProduct streamed(crossbar_, isa_);
     for (int64_t row = 0; row < g_.depth(); row += tile_rows_) {
       const int64_t rows = std::min(tile_rows_, g_.depth() - row);
       const std::vector<Run> runs = Runs(row, rows);
-      Vectorized(isa_, [&](auto) { Unroll(first, count, group, runs, unrolled); });
+      Vectorized(isa_, [&](auto) {
+        if (late_) return EncodePixels(first, count, row, rows, unrolled);
+        Unroll(first, count, group, runs, unrolled);
+      });
       exact.SetInputs({unrolled, count, rows, first});
       streamed.SetInputs({unrolled, count, rows, first});
       for (int64_t c = 0; c < columns; c += kColumns) {
@@ -195,17 +221,75 @@ class Product {
         });
         bool left = true;
         if (lossy != 0) {
-          streamed.Add(panel, lossy, totals + c * count);
+          streamed.Add(panel, lossy, totals + c * count, fractions + c * count);
           Vectorized(isa_, [&](auto) { left = RemovePlanes(crossbar_, lossy, panel); });
         }
         if (left) exact.Add(panel, totals + c * count);
       }
     }
-    Vectorized(isa_, [&](auto) { Store(totals, first, count, column, columns); });
+    Vectorized(isa_, [&](auto) {
+      RoundTotals(crossbar_, totals, fractions, total_count);
+      Store(totals, first, count, column, columns);
+    });
+  }
+
+  void Clear(Total* totals, Total* fractions, int64_t count) const {
+    std::fill_n(totals, count, 0);
+    if (crossbar_.unrounded()) std::fill_n(fractions, count, 0);
+  }
+
+  // A task is a band of lines of one example.
+  void ComputeDepthwise(int threads) const {
+    const int64_t panels = CeilDiv(g_.filters, kColumns), depth = g_.depth();
+    const int64_t line_size = g_.width * g_.channels, width = g_.out_width();
+    std::vector<int32_t> weights(panels * depth * kColumns);
+    std::vector<DepthwisePanel> tiles;
+    for (int64_t p = 0; p < panels; ++p) {
+      for (int64_t row = 0; row < depth; row += tile_rows_) {
+        const Panel panel{&weights[(p * depth + row) * kColumns], std::min(tile_rows_, depth - row),
+                          row, p * kColumns};
+        Vectorized(isa_, [&](auto) { LoadPanel(panel, g_.filters - panel.column); });
+        tiles.emplace_back(crossbar_, isa_, panel);
+      }
+    }
+    std::vector<int64_t> taps;
+    for (int64_t tap = 0; tap < depth; ++tap) taps.push_back(Runs(tap, 1)[0].offset);
+    const int64_t band = CeilDiv(2 * kScanSize, line_size * g_.stride_y);
+    const int64_t bands = CeilDiv(g_.out_height(), band), panel_tiles = CeilDiv(depth, tile_rows_);
+    ParallelFor(threads, g_.examples * bands, [&](int64_t task) {
+      static thread_local Scratch scratch;
+      const int64_t example = task / bands, top = task % bands * band;
+      const int64_t lines = std::min(band, g_.out_height() - top);
+      const int64_t size =
+          ((lines - 1) * g_.stride_y + (g_.kernel_height - 1) * g_.dilation_y + 1) * line_size;
+      // The last panel reads up to 15 codes too far, into Buffer's slack, and drops those columns.
+      int32_t* codes = scratch.inputs.Reserve<int32_t>(size);
+      Total* totals = scratch.totals.Reserve<Total>(panels * width * kColumns);
+      Total* fractions = scratch.fractions.Reserve<Total>(panels * width * kColumns);
+      Vectorized(isa_, [&](auto) {
+        Encode(inputs_ + (example * g_.height + top * g_.stride_y) * line_size, size,
+               input_ranges_[example], crossbar_.input_bits, codes);
+      });
+      for (int64_t y = 0; y < lines; ++y) {
+        const int64_t first = example * positions_ + (top + y) * width;
+        Clear(totals, fractions, panels * width * kColumns);
+        for (size_t t = 0; t < tiles.size(); ++t) {
+          const int64_t column = t / panel_tiles * kColumns;
+          const Line line{codes + y * g_.stride_y * line_size + column, taps.data(),
+                          g_.stride_x * g_.channels, width, first};
+          tiles[t].Add(line, totals + column * width, fractions + column * width);
+        }
+        Vectorized(isa_, [&](auto) {
+          RoundTotals(crossbar_, totals, fractions, panels * width * kColumns);
+          Store(totals, first, width, 0, g_.filters);
+        });
+      }
+    });
   }
 
   const Crossbar& crossbar_;
   const Geometry g_;
+  const T* const inputs_;
   const T* const kernel_;
   T* const outputs_;
   const Isa isa_ = BestIsa();
@@ -215,6 +299,10 @@ class Product {
   // Where nothing is lost, the size of a tile changes no result.
   const int64_t tile_rows_ =
       std::clamp<int64_t>(g_.depth(), 1, lossless_ ? kLosslessRows : crossbar_.rows);
+  const bool depthwise_ = g_.groups > 1 && group_channels_ == 1 && group_filters_ == 1;
+  // Whether each task encodes its own inputs, which saves a pass over memory where few share them.
+  const bool late_ = depthwise_ || (g_.depth() == g_.channels && g_.groups == 1 &&
+                                    positions_ == g_.height * g_.width && g_.filters <= 256);
   Buffer codes_;
   std::vector<double> input_ranges_;
   double weight_range_ = 0;
@@ -230,6 +318,8 @@ void RequireWithin(const char* name, double value, double low, double high) {
 void Check(const Crossbar& crossbar) {
   RequireWithin("rows", crossbar.rows, 1, 1 << 16);
   RequireWithin("weight_bits", crossbar.weight_bits, 2, 32);
+  RequireWithin("weight_shift", crossbar.weight_shift, 0,
+                std::min<int64_t>(32 - crossbar.weight_bits, 15));
   RequireWithin("input_bits", crossbar.input_bits, 2, 32);
   RequireWithin("cell_bits", crossbar.cell_bits, 1, 16);
   RequireWithin("dac_bits", crossbar.dac_bits, 1, 16);
@@ -245,17 +335,18 @@ void Check(const Crossbar& crossbar) {
 }
 
 template <class T>
-void Multiply(const Crossbar& crossbar, const Geometry& geometry, const T* inputs, const T* kernel,
-              T* outputs, int threads) {
+void Multiply(const Crossbar& crossbar, const Geometry& geometry, const T* inputs,
+              const double* peaks, const T* kernel, T* outputs, int threads) {
   if (geometry.examples == 0 || geometry.filters == 0) return;
   if (geometry.out_height() == 0 || geometry.out_width() == 0) return;
-  Product<T>(crossbar, geometry, kernel, outputs).Compute(inputs, threads);
+  Product<T>(crossbar, geometry, inputs, kernel, outputs).Compute(peaks, threads);
 }
 
-template void Multiply(const Crossbar&, const Geometry&, const float*, const float*, float*, int);
-template void Multiply(const Crossbar&, const Geometry&, const double*, const double*, double*,
-                       int);
-template void Multiply(const Crossbar&, const Geometry&, const int64_t*, const int64_t*, int64_t*,
-                       int);
+template void Multiply(const Crossbar&, const Geometry&, const float*, const double*,
+                       const float*, float*, int);
+template void Multiply(const Crossbar&, const Geometry&, const double*, const double*,
+                       const double*, double*, int);
+template void Multiply(const Crossbar&, const Geometry&, const int64_t*, const double*,
+                       const int64_t*, int64_t*, int);
 
 }  // namespace tso::crossbar

@@ -9,6 +9,7 @@ namespace tso::crossbar {
 // The number of entries in Device::normals, and the entry that stands for one standard deviation.
 constexpr int kNormals = 1 << 16;
 constexpr float kNormalUnit = 4096;
+constexpr int64_t kNoTop = int64_t{1} << 62;  // The top level of an ADC that never clips.
 
 // Imperfect cells. Conductances are integers, so that sums do not depend on their order.
 struct Device {
@@ -26,9 +27,14 @@ struct Crossbar {
   int64_t rows, weight_bits, input_bits, cell_bits, dac_bits, adc_step;
   int64_t adc_top;                   // The highest level of the ADC.
   double weight_range, input_range;  // 0 means the operand's own.
+  int64_t weight_shift;              // Cells hold a weight's code times 2^weight_shift.
   Device device;
 
   bool ideal() const { return device.fraction_bits == 0; }
+  // Whether sums keep their fractions of a level, so that only the total is rounded.
+  bool unrounded() const { return !ideal() && adc_top == kNoTop && adc_step == 1; }
+  // The conductance of one level of the ADC.
+  int64_t divisor() const { return unrounded() ? 1 : adc_step << device.fraction_bits; }
   int slices() const { return static_cast<int>((weight_bits - 2) / cell_bits + 1); }
   // A plane is one slice of one array: plane 2s is slice s of the positive array, 2s + 1 of the
   // negative one.
@@ -64,9 +70,10 @@ struct Geometry {
 void Check(const Crossbar& crossbar);
 
 // For float and double, quantizes both operands and scales the result back. For int64_t, the
-// operands are codes and the result is their integer product.
+// operands are codes and the result is their integer product. Unless `peaks` is null, it stands in
+// for each example's largest magnitude.
 template <class T>
-void Multiply(const Crossbar& crossbar, const Geometry& geometry, const T* inputs, const T* kernel,
-              T* outputs, int threads);
+void Multiply(const Crossbar& crossbar, const Geometry& geometry, const T* inputs,
+              const double* peaks, const T* kernel, T* outputs, int threads);
 
 }  // namespace tso::crossbar

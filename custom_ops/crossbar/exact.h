@@ -9,7 +9,8 @@ namespace tso::crossbar {
 class ExactProduct {
  public:
   ExactProduct(const Crossbar& crossbar, Isa isa)
-      : isa_(isa), narrow_(crossbar.weight_bits <= 16 && crossbar.input_bits <= 16) {}
+      : isa_(isa),
+        narrow_(crossbar.weight_bits + crossbar.weight_shift <= 16 && crossbar.input_bits <= 16) {}
 
   void SetInputs(const Inputs& inputs) { inputs_ = inputs, packed_ = false; }
 

@@ -4,17 +4,15 @@
 #include "custom_ops/crossbar/streamed.h"
 
 #include <cmath>
-#include <limits>
 #include <type_traits>
 
+#include "custom_ops/crossbar/adc.h"
 #include "custom_ops/crossbar/cells.h"
 
 namespace tso::crossbar {
 namespace {
 
 constexpr int kMostFields = 4;
-
-enum class Adc { kClips, kRounds, kNoisy };
 
 // The planes that share the words of a table.
 struct Block {
@@ -30,20 +28,8 @@ struct Work {
   const Patterns& patterns;
   const Panel& panel;
   const Block& block;
+  Total* fractions;
 };
-
-// How many planes fit in a 32-bit word, or 0 if 32-bit arithmetic would not be exact.
-int Fields(const Crossbar& crossbar, int64_t largest, int64_t rows) {
-  const double noise = 7.0 * crossbar.device.read_noise * std::sqrt(rows) * crossbar.top_digit();
-  const double divisor = static_cast<double>(crossbar.adc_step << crossbar.device.fraction_bits);
-  const double level = std::min<double>((largest + noise) / divisor + 1, crossbar.adc_top);
-  const int64_t last_cycle = (crossbar.pass_bits() - 1) / crossbar.dac_bits;
-  const double total = std::ldexp(level, static_cast<int>(last_cycle * crossbar.dac_bits) + 1);
-  // Below 2^23, a float quotient is never rounded onto a tie.
-  if (largest >= 1 << 23 || divisor >= 1 << 23 || level >= 1 << 22 || total >= 0x1p31) return 0;
-  if (!crossbar.ideal()) return 1;
-  return largest < 1 << 8 ? 4 : largest < 1 << 10 ? 3 : largest < 1 << 16 ? 2 : 1;
-}
 
 // Larger groups need fewer look-ups, in a table that takes longer to fill and leaves the cache.
 int GroupRows(int64_t rows, int64_t streams) {
@@ -57,11 +43,6 @@ int GroupRows(int64_t rows, int64_t streams) {
     if (cost < least) least = cost, best = size;
   }
   return best;
-}
-
-// What one pass streams of a code: two's complement, or one sign's magnitude.
-uint32_t Streamed(int32_t code, int pass, bool twos_complement) {
-  return twos_complement ? code : Magnitude(code, pass);
 }
 
 void FillIndices(const Crossbar& crossbar, const Inputs& inputs, const Patterns& patterns,
@@ -133,66 +114,6 @@ void FillTable(const Work& work, const int32_t* cells, Word* table) {
   }
 }
 
-uint64_t Mix64(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
-  return x ^ (x >> 31);
-}
-
-// One conversion of kLanes columns.
-template <class Word, int kLanes, Adc kAdc>
-struct Converter {
-  using Real = std::conditional_t<sizeof(Word) == 4, float, double>;
-  using Signed = std::make_signed_t<Word>;
-  using V = typename VectorOf<Word, kLanes>::Type;
-  using S = typename VectorOf<Signed, kLanes>::Type;
-  using R = typename VectorOf<Real, kLanes>::Type;
-  using Normals = typename VectorOf<int16_t, kLanes>::Type;
-  // Adding this rounds half to even, and leaves the integer in the low bits.
-  static constexpr Real kRounder = sizeof(Word) == 4 ? 0x1.8p23 : 0x1.8p52;
-
-  explicit Converter(const Crossbar& crossbar)
-      : top(S{} + static_cast<Signed>(
-                      std::min<int64_t>(crossbar.adc_top, std::numeric_limits<Signed>::max()))),
-        divisor(R{} + static_cast<Real>(crossbar.adc_step << crossbar.device.fraction_bits)),
-        normals(crossbar.device.normals) {}
-
-  // Turns sums into levels. Read noise is the sum of two runs of the shuffled normals, which
-  // `draw` picks: far cheaper than a generator for each column.
-  void operator()(V& sums, Real deviation, uint64_t draw, int column) const {
-    S level = S(sums);
-    if constexpr (kAdc != Adc::kClips) {
-      R real = __builtin_convertvector(level, R);
-      if constexpr (kAdc == Adc::kNoisy) {
-        const auto run = [&](uint64_t bits) {
-          const int16_t* start = normals + ((bits & UINT32_MAX) * (kNormals - kColumns) >> 32);
-          return reinterpret_cast<const Normals*>(start + column);
-        };
-        const S noise =
-            __builtin_convertvector(*run(draw), S) + __builtin_convertvector(*run(draw >> 32), S);
-        real += __builtin_convertvector(noise, R) * (deviation * Real(M_SQRT1_2 / kNormalUnit));
-      }
-      level = S(real / divisor + kRounder) - S(R{} + kRounder);
-      if constexpr (kAdc == Adc::kNoisy) level &= ~(level >> (8 * sizeof(Word) - 1));
-    }
-    const S limit = top;
-    sums = V(level < limit ? level : limit);
-  }
-
-  S top;
-  R divisor;
-  const int16_t* normals;
-};
-
-// totals[column] += levels[column] * what a level of the plane weighs.
-template <class Signed>
-void AddLevels(const Crossbar& crossbar, int plane, bool negate, const Signed* levels,
-               Total* __restrict totals) {
-  const Total weight = negate ? -crossbar.level_weight(plane) : crossbar.level_weight(plane);
-#pragma GCC unroll 1
-  for (int c = 0; c < kColumns; ++c) totals[c] += weight * static_cast<Total>(levels[c]);
-}
-
 template <Isa kIsa, class Word, int kFields, Adc kAdc, bool kOneBit>
 void Stream(const Work& work, const Word* table, Total* totals) {
   constexpr int kLanes = VectorBytes(kIsa) / sizeof(Word), kParts = kColumns / kLanes;
@@ -227,7 +148,8 @@ void Stream(const Work& work, const Word* table, Total* totals) {
         }
       }
       const bool noisy = kAdc == Adc::kNoisy;
-      const float deviation = noisy ? patterns.deviations[stream * patterns.width + low] : 0;
+      const typename decltype(convert)::Real deviation =
+          noisy ? patterns.deviations[stream * patterns.width + low] : 0;
       const uint64_t draw = noisy ? Mix64(key + low) : 0;
 #pragma GCC unroll 4
       for (int f = 0; f < kFields; ++f) {
@@ -248,7 +170,8 @@ void Stream(const Work& work, const Word* table, Total* totals) {
       for (int p = 0; p < kParts; ++p) reinterpret_cast<V*>(result[f])[p] = levels[f][p];
     }
     for (int f = 0; f < work.block.count; ++f) {
-      AddLevels(crossbar, work.block.planes[f], pass, result[f], totals + vector * kColumns);
+      AddLevels(crossbar, work.block.planes[f], pass, result[f], totals + vector * kColumns,
+                work.fractions + vector * kColumns);
     }
   }
 }
@@ -300,11 +223,11 @@ void StreamedProduct::CutInputs() {
   patterns_.deviations = deviations;
 }
 
-void StreamedProduct::Add(const Panel& panel, uint64_t planes, Total* totals) {
+void StreamedProduct::Add(const Panel& panel, uint64_t planes, Total* totals, Total* fractions) {
   const int64_t plane_size = panel.rows * kColumns;
   int32_t* cells = cells_.Reserve<int32_t>((kMostFields + 1) * plane_size);
   Block block;
-  const Work work{crossbar_, inputs_, patterns_, panel, block};
+  const Work work{crossbar_, inputs_, patterns_, panel, block, fractions};
   const auto flush = [&] {
     if (patterns_.indices == nullptr) CutInputs();
     if (Fields(crossbar_, block.largest, panel.rows) == 0) {

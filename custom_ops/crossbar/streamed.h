@@ -29,7 +29,8 @@ class StreamedProduct {
   }
 
   // totals[vector][column] += inputs x the planes of the panel that have a bit in `planes`.
-  void Add(const Panel& panel, uint64_t planes, Total* totals);
+  // Where sums are unrounded, what is under a level goes to `fractions`, laid out alike.
+  void Add(const Panel& panel, uint64_t planes, Total* totals, Total* fractions);
 
  private:
   void CutInputs();

@@ -63,7 +63,7 @@ def test_digital_layers_are_copied_and_named():
         layers.Dense(3, name="last"),
     )
     model(X, training=True)
-    names = r"normalize \(Normalization\), batch \(BatchNormalization\), custom \(Doubled\), last "
+    names = r"normalize \(Normalization\), batch \(BatchNormalization\), last \(Dense\)\."
     with pytest.warns(UserWarning, match=f"stay digital: {names}"):
         chip = puma.convert(model, exclude=["last"])
     assert_allclose(chip(X), model(X), atol=2e-3)
@@ -104,14 +104,14 @@ def test_an_activation_with_weights_is_copied():
     assert_array_equal(model(X), expected)
 
 
-def test_what_a_wrapper_hides_is_named():
+def test_what_a_wrapper_hides_is_reached():
     shared, inputs = layers.Dense(3, name="shared"), keras.Input([2, 3])
     model = keras.Model(inputs, layers.TimeDistributed(shared, name="each")(shared(inputs)))
-    with pytest.warns(UserWarning) as heard:
-        puma.convert(model)
-    assert any("['shared', 'each'] share weights" in str(each.message) for each in heard)
-    with pytest.warns(UserWarning, match="crossbar layers in it, which keep their design"):
-        puma.convert(stack(Pair(on_chip=True)))
+    chip, coarse = puma.convert(model), puma.Crossbar(adc_bits=3)
+    assert chip.get_layer("each").layer is chip.get_layer("shared")
+    assert type(chip.get_layer("shared")) is puma.Dense and len(chip.weights) == 2
+    pair = puma.convert(stack(Pair(on_chip=True)), coarse).layers[0]
+    assert pair.first.crossbar == pair.second.crossbar == coarse
 
 
 @pytest.mark.filterwarnings("ignore:These layers stay digital")
@@ -151,17 +151,9 @@ def test_one_seed_is_one_chip_whose_layers_differ():
 
 
 def test_convert_refuses_what_it_cannot_do():
-    class Subclassed(keras.Model):
-        pass
-
-    class Scaled(keras.Sequential):
-        def call(self, inputs):
-            return 10 * super().call(inputs)
-
     model = stack(layers.Dense(2, name="dense"), layers.ReLU(name="relu"))
-    for subclassed in (Subclassed(), Scaled([keras.Input([6]), layers.Dense(2)])):
-        with pytest.raises(TypeError, match="Sequential or Functional"):
-            puma.convert(subclassed)
+    with pytest.raises(TypeError, match="must be a Keras model"):
+        puma.convert(model.layers[0])
     with pytest.raises(ValueError, match="no weights yet"):
         puma.convert(keras.Sequential([layers.Dense(2)]))
     with pytest.raises(ValueError, match="no layer named 'dens'"):
@@ -240,7 +232,7 @@ def test_validate_samples_the_patches_of_a_convolution():
     x[0, 3:5, 6] = x[1, 2, :] = 1
     # One of 12 patches has a sum above 1, in one of its 2 arrays and 2 cycles.
     report = puma.validate(stack(conv, shape=x.shape[1:]), x, print_fn=None)
-    assert report["conv"] == {"error": 0.5, "clipped": 1 / 48}
+    assert report["conv"] == {"error": 0.5, "clipped": 1 / 48, "clipped_inputs": 0}
 
 
 def test_a_stateful_model_is_counted_for_one_example_and_keeps_its_state():

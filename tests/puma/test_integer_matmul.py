@@ -12,7 +12,7 @@ from tf_sparse_optim.native import _library
 from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.puma import Crossbar, Device, integer_matmul
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:.*the top slice holds")]
 
 
 def random_device(random):
@@ -42,6 +42,7 @@ def random_crossbar(random, most_bits):
                 adc_bits=pick(None, 1, 3, 4, 5, 6, 8, 9, 12, 20, 32),
                 adc_step=pick(1, 1, 1, 1, 2, 3, 6, 14, 1000),
                 device=random_device(random) if random.random() < 0.3 else None,
+                fill_from=pick("bottom", "bottom", "top"),
             )
 
 
@@ -102,6 +103,7 @@ def test_tensorflow_path_equals_the_loops(monkeypatch, first):
         Crossbar(rows=32, adc_bits=4),
         Crossbar(adc_bits=5, adc_step=14, dac_bits=3),
         Crossbar(rows=50, device=Device(0.1, 0, 0.05, 0.05, 0.1, age=9, seed=3)),
+        Crossbar(50, cell_bits=4, adc_bits=None, device=Device(0.01, seed=3), fill_from="top"),
     ],
 )
 def test_xla_equals_the_loops(crossbar):
@@ -128,6 +130,17 @@ def test_the_default_adc_clips_just_above_255(path, cells, expected):
     w = np.zeros((128, 2), np.int64)
     w[:cells, 0], w[0, 1] = 3, 3
     assert_array_equal(integer_matmul(np.ones((1, 128), np.int64), w), [[expected, 3]])
+
+
+@pytest.mark.parametrize("fill_from", ["bottom", "top"])
+@pytest.mark.parametrize(("bits", "cell_bits", "dac_bits"), [(6, 2, 1), (16, 7, 3), (23, 2, 8)])
+def test_without_an_adc_only_the_total_is_rounded(path, fill_from, bits, cell_bits, dac_bits):
+    device, random = Device(0.01, stuck_on=0.01, seed=1), np.random.default_rng(0)
+    design = {"adc_bits": None, "device": device, "fill_from": fill_from}
+    crossbar = Crossbar(32, 32, bits, bits, cell_bits, dac_bits, **design)
+    top = 2 ** (bits - 1)
+    x, w = random.integers(1 - top, top, (3, 40)), random.integers(1 - top, top, (40, 19))
+    assert_array_equal(integer_matmul(x, w, crossbar), reference.integer_matmul(x, w, crossbar))
 
 
 def test_ties_round_to_even(path):
@@ -200,13 +213,15 @@ def test_bad_operands():
         {"adc_step": 0},
         {"fraction_bits": 14},
         {"read_noise": 1.0},
+        {"peaks": [1.0]},
+        {"weight_shift": 25},
     ],
 )
 def test_the_op_refuses_what_it_cannot_run(native, change):
     good = {"inputs": tf.ones([2, 1, 1, 3]), "kernel": tf.ones([1, 1, 3, 2]), "ranges": [0.0, 0.0]}
     good |= {"normals": [], "read_seed": 0, "window": [1, 1, 1, 1], "groups": 1, "threads": 1}
     good |= {"rows": 8, "weight_bits": 8, "input_bits": 8, "cell_bits": 2, "dac_bits": 1}
-    good |= {"adc_step": 1, "adc_top": 255}
+    good |= {"adc_step": 1, "adc_top": 255, "peaks": []}
     assert_array_equal(kernels().tso_crossbar(**good), 3)
     with pytest.raises(tf.errors.InvalidArgumentError):
         kernels().tso_crossbar(**{**good, **change})

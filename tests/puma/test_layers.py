@@ -63,7 +63,7 @@ def test_dense_equals_the_loops(path, shape, crossbar):
 def test_conv_equals_the_loops(path, window, crossbar):
     x = normal(2, 8, 7, 4)
     layer = built(puma.Conv2D(8, (3, 2), use_bias=False, crossbar=crossbar, **window), x)
-    expected = reference.conv2d(x, layer.get_weights()[0], crossbar, **window)
+    expected = reference.conv(x, layer.get_weights()[0], crossbar, **window)
     assert_array_equal(layer(x), expected.astype(np.float32))
 
 
@@ -74,7 +74,7 @@ def test_full_size_conv_on_every_instruction_set(isa, crossbar, dtype):
     x = normal(3, 15, 15, 17).astype(dtype)
     layer = built(puma.Conv2D(20, 3, padding="same", crossbar=crossbar, dtype=dtype), x)
     kernel, bias = layer.get_weights()
-    expected = reference.conv2d(x[2:], kernel, crossbar, padding="same").astype(dtype) + bias
+    expected = reference.conv(x[2:], kernel, crossbar, padding="same").astype(dtype) + bias
     assert_allclose(layer(x)[2:], expected, rtol=0, atol=1e-14)
 
 

@@ -8,6 +8,7 @@ from tf_sparse_optim.puma._crossbar.product import integer_matmul
 from tf_sparse_optim.puma._layers.layers import Conv2D, Dense
 from tf_sparse_optim.puma._tools.calibrate import calibrate
 from tf_sparse_optim.puma._tools.convert import convert
+from tf_sparse_optim.puma._tools.cost import Cost
 from tf_sparse_optim.puma._tools.reports import summary, validate
 from tf_sparse_optim.puma._training.sliced_training import SlicedTraining
 from tf_sparse_optim.puma._training.sliced_weights import SlicedWeights
@@ -15,6 +16,7 @@ from tf_sparse_optim.puma._training.write import WriteModel
 
 __all__ = [
     "Conv2D",
+    "Cost",
     "Crossbar",
     "Dense",
     "Device",

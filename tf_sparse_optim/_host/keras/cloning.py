@@ -15,11 +15,30 @@ def is_graph(layer: Any) -> bool:
     """Whether this is a Sequential or Functional model, whose graph is all that it computes."""
     caller = next((cls for cls in type(layer).__mro__ if "call" in vars(cls)), object)
     # Private: neither Keras exports its Functional class.
-    return caller.__name__ in ("Functional", "Sequential") and _is_stock(caller)
+    return caller.__name__ in ("Functional", "Sequential") and is_stock(caller)
 
 
-def _is_stock(cls: type) -> bool:
+def has_graph(layer: Any) -> bool:
+    """Whether this is a Sequential or Functional model, perhaps with a `call` of its own."""
+    return any(
+        c.__name__ in ("Functional", "Sequential") and is_stock(c) for c in type(layer).__mro__
+    )
+
+
+def is_stock(cls: type) -> bool:
     return cls.__module__.startswith(("keras.", "tf_keras."))
+
+
+def is_known(layer: Any) -> bool:
+    """Whether Keras can load a layer of this class without `custom_objects`."""
+    name = keras.utils.get_registered_name(type(layer))
+    return is_stock(type(layer)) or name in keras.utils.get_custom_objects()
+
+
+def may_create_layers(layer: Any) -> bool:
+    """Whether it has yet to run a `build`, which is either attention's or not Keras's."""
+    builder = next(cls for cls in type(layer).__mro__ if "build" in vars(cls))
+    return not layer.built and ("Attention" in type(layer).__name__ or not is_stock(builder))
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -36,7 +55,7 @@ def live_config(layer: Any) -> dict[str, Any]:
         if isinstance(value, keras.layers.Layer):  # It may have weights, as PReLU does.
             config[key] = clone_layer(value)
         # Keras 2 warns when one of its initializers is called a second time.
-        elif callable(value) and not (_is_stock(type(value)) and key.endswith("_initializer")):
+        elif callable(value) and not (is_stock(type(value)) and key.endswith("_initializer")):
             config[key] = value
     return config
 
@@ -163,6 +182,21 @@ def _uncompiled(model: Model) -> Model:
     shallow = object.__new__(type(model))
     shallow.__dict__.update(vars(model), compiled=False)
     return shallow
+
+
+def clone_by_config(model: Model) -> Model:
+    """A copy of a Sequential or Functional model, with its weights, from its layers' configs."""
+    pairs: dict[int, tuple[Any, Any]] = {}
+
+    def clone(layer: Any) -> Any:
+        if id(layer) not in pairs:
+            new = clone_graph(layer, clone) if is_graph(layer) else clone_layer(layer)
+            pairs[id(layer)] = layer, new
+        return pairs[id(layer)][1]
+
+    copy = clone(model)
+    copy_states([pair for pair in pairs.values() if isinstance(pair[0], keras.layers.Layer)])
+    return copy
 
 
 def clone_graph(model: Any, clone: Callable[[Any], Any]) -> Any:

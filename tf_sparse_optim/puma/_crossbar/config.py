@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,12 +89,19 @@ class Crossbar:
         input_bits: Bits of an input, with its sign.
         cell_bits: Bits that one cell holds.
         dac_bits: Input bits applied in a cycle.
-        adc_bits: Bits of the ADC. None never clips.
+        adc_bits: Bits of the ADC. None never clips, and with `adc_step=1` does not round the sums
+            of imperfect cells: only their total is rounded.
         adc_step: Units of a column's sum for each level of the ADC, a whole number.
         weight_range: The largest magnitude of a weight. None is the kernel's own.
         input_range: The largest magnitude of an input. None is each example's own, so that no
             example depends on its batch.
         device: The flaws of the cells. None is ideal.
+        range_per: Whose own range `input_range=None` is: each `"example"`'s, or each input
+            `"vector"`'s, so that no token of a sequence depends on later ones.
+        fill_from: Where a weight's bits go when they do not fill its slices. From the `"bottom"`
+            the top slice holds the remainder; from the `"top"` it is full.
+        row_order: How a convolution's kernel is unrolled. `"channels_last"` is height, width,
+            channel; `"channels_first"` is channel, height, width, as in the PUMA authors' model.
 
     Example:
 
@@ -115,6 +123,9 @@ class Crossbar:
     weight_range: float | None = None
     input_range: float | None = None
     device: Device | None = None
+    range_per: str = "example"
+    fill_from: str = "bottom"
+    row_order: str = "channels_last"
 
     def __post_init__(self) -> None:
         for name in ("rows", "cols"):
@@ -130,7 +141,20 @@ class Crossbar:
             _check(self, name, arguments.number, optional=True, at_least=1e-30, at_most=1e30)
         if not isinstance(self.device, Device | None):
             raise TypeError(f"`device` must be a tso.puma.Device or None, got {self.device!r}.")
-        Format(self).check_overflow(self.rows)
+        arguments.choice("range_per", self.range_per, ("example", "vector"))
+        arguments.choice("fill_from", self.fill_from, ("bottom", "top"))
+        arguments.choice("row_order", self.row_order, ("channels_last", "channels_first"))
+        form = Format(self)
+        form.check_overflow(self.rows)
+        is_noisy = form.program_noise or form.read_noise or form.stuck > form.stuck_off
+        if is_noisy and 2 * form.top_slice_bits < self.cell_bits:
+            warnings.warn(
+                f"With `weight_bits={self.weight_bits}` the top slice holds {form.top_slice_bits} "
+                f"of a cell's {self.cell_bits} bits, but has a whole cell's noise, which then "
+                f"weighs {2 ** (self.cell_bits - form.top_slice_bits)} times as much. Pass "
+                '`fill_from="top"`, or a `cell_bits` that divides `weight_bits - 1`.',
+                stacklevel=3,
+            )
 
     def get_config(self) -> dict[str, Any]:
         """The fields, as JSON can hold them."""
@@ -186,6 +210,10 @@ class Format:
         self.crossbar = crossbar
         self.slices = ceil_div(crossbar.weight_bits - 1, crossbar.cell_bits)
         self.planes = 2 * self.slices
+        spare_bits = self.slices * crossbar.cell_bits - (crossbar.weight_bits - 1)
+        # Cells hold a weight's code times 2**weight_shift.
+        self.weight_shift = spare_bits if crossbar.fill_from == "top" else 0
+        self.top_slice_bits = crossbar.cell_bits - spare_bits + self.weight_shift
         self.twos_complement = crossbar.dac_bits == 1
         self.pass_cycles = ceil_div(crossbar.input_bits - 1, crossbar.dac_bits)
         self.cycles = crossbar.input_bits if self.twos_complement else 2 * self.pass_cycles
@@ -204,7 +232,10 @@ class Format:
         )
         self.fraction_bits = 0 if self.ideal else max(16 - crossbar.cell_bits, 4)
         self.full_scale = self.top_cell << self.fraction_bits
-        self.divisor = crossbar.adc_step << self.fraction_bits
+        # Bits below a level that sums keep, where only their total is rounded.
+        is_unrounded = crossbar.adc_bits is None and crossbar.adc_step == 1
+        self.kept_bits = self.fraction_bits if is_unrounded else 0
+        self.divisor = crossbar.adc_step << self.fraction_bits >> self.kept_bits
         self.program_noise = device.program_noise * self.full_scale / NORMAL_UNIT if device else 0.0
         self.read_noise = device.read_noise * self.full_scale if device else 0.0
         self.stuck_off = round(device.stuck_off * 2**32) if device else 0
@@ -223,9 +254,14 @@ class Format:
     def check_overflow(self, inputs: int) -> None:
         """Refuses a product over `inputs` rows unless float64 holds a tile and int64 the whole."""
         c = self.crossbar
-        tile_bits = math.log2(c.rows) + max(
-            c.weight_bits + c.input_bits - 2, c.cell_bits + self.fraction_bits + c.dac_bits
-        )
+        if (held_bits := c.weight_bits + self.weight_shift) > 32:
+            raise ValueError(
+                f'With `fill_from="top"`, `weight_bits` ({c.weight_bits}) is rounded up to whole '
+                f"`cell_bits` ({c.cell_bits}) and a sign. That is {held_bits}, and the limit is 32."
+            )
+        # The native path rounds a sum by adding 1.5 * 2**52, so an unrounded one needs two spare.
+        sum_bits = c.cell_bits + self.fraction_bits + c.dac_bits + 2 * bool(self.kept_bits)
+        tile_bits = math.log2(c.rows) + max(held_bits + c.input_bits - 2, sum_bits)
         if tile_bits > 53:
             raise ValueError(
                 f"A tile's sum could need {math.ceil(tile_bits)} bits, and the limit is 53. Lower "
@@ -236,6 +272,9 @@ class Format:
         # Rounding at most doubles a sum, and read noise stays within 9 standard deviations.
         margin = 1 if self.only_clips else 2 * (1 + 9 * self.read_noise / self.full_scale)
         bits = math.log2(max(inputs, 1) * margin) + streamed + self.slices * c.cell_bits
+        if self.kept_bits:  # A plane of one tile is summed with its fractions.
+            rows = min(max(inputs, 1), c.rows)
+            bits = max(bits, math.log2(rows * margin) + streamed + c.cell_bits + self.kept_bits)
         if bits > 63:
             raise ValueError(
                 f"A sum over {inputs} inputs could need {math.ceil(bits)} bits, and the limit is "

@@ -1,5 +1,6 @@
 """The crossbar product on either path, and its straight-through gradient."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar,
 from tf_sparse_optim.puma._crossbar.window import Window, shape_of
 
 
-def _native(x: tf.Tensor, kernel: tf.Tensor, window: Window, form: Format) -> tf.Tensor | None:
+def _native(
+    x: tf.Tensor, kernel: tf.Tensor, window: Window, form: Format, peaks: tf.Tensor | None = None
+) -> tf.Tensor | None:
     """The result of the native op, or None where it cannot run."""
     ops = kernels(x, kernel)
     if ops is None:
@@ -27,10 +30,12 @@ def _native(x: tf.Tensor, kernel: tf.Tensor, window: Window, form: Format) -> tf
         ranges=np.array([c.input_range or 0.0, c.weight_range or 0.0]),
         normals=np.zeros(0, np.int16) if form.ideal else _cells.normals(),
         read_seed=tf.random.uniform([], 0, 2**62, tf.int64) if form.read_noise else 0,
+        peaks=np.zeros(0) if peaks is None else peaks,
         window=[*window.strides, *window.dilation],
         groups=window.groups,
         rows=c.rows,
         weight_bits=c.weight_bits,
+        weight_shift=form.weight_shift,
         input_bits=c.input_bits,
         cell_bits=c.cell_bits,
         dac_bits=c.dac_bits,
@@ -51,19 +56,27 @@ def _native(x: tf.Tensor, kernel: tf.Tensor, window: Window, form: Format) -> tf
     return outputs
 
 
-def ranges(x: tf.Tensor, kernel: tf.Tensor, crossbar: Crossbar) -> tuple[tf.Tensor, tf.Tensor]:
+def ranges(
+    x: tf.Tensor, kernel: tf.Tensor, crossbar: Crossbar, peaks: tf.Tensor | None
+) -> tuple[tf.Tensor, tf.Tensor]:
     """The range of each example, and of the kernel."""
+    x = x if peaks is None else peaks[:, None, None, None]
     x_range = _codes.range_of(x, crossbar.input_range, axis=[1, 2, 3])
     return x_range, _codes.range_of(kernel, crossbar.weight_range)
 
 
-def forward(x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar) -> tf.Tensor:
-    """Quantizes float32 or float64 operands, multiplies them, and scales the result back."""
+def forward(
+    x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar, peaks: tf.Tensor | None
+) -> tf.Tensor:
+    """Quantizes float32 or float64 images and a kernel, multiplies them, and scales the result.
+
+    `peaks`, if given, stand in for the largest magnitude of each example.
+    """
     form = Format(crossbar)
-    outputs = _native(x, kernel, window, form)
+    outputs = _native(x, kernel, window, form, peaks)
     if outputs is not None:
         return outputs
-    x_range, w_range = ranges(x, kernel, crossbar)
+    x_range, w_range = ranges(x, kernel, crossbar, peaks)
     totals = _steps.product(
         window.vectors(_codes.encode(x, x_range, crossbar.input_bits)),
         window.matrices(_codes.encode(kernel, w_range, crossbar.weight_bits)),
@@ -86,13 +99,15 @@ def _snapped(value: tf.Tensor, extent: tf.Tensor, bits: int, limit: float | None
     return tf.stop_gradient(_codes.snap(value, extent, bits)) + zero
 
 
-def trainable(x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar) -> tf.Tensor:
+def _trainable(
+    x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar, peaks: tf.Tensor | None
+) -> tf.Tensor:
     """`forward`, with the gradients of the float product of the quantized operands."""
 
     @tf.custom_gradient
     def product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Any]:
         def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            x_range, w_range = ranges(x, kernel, crossbar)
+            x_range, w_range = ranges(x, kernel, crossbar, peaks)
             operands = [
                 _snapped(x, x_range, crossbar.input_bits, crossbar.input_range),
                 _snapped(kernel, w_range, crossbar.weight_bits, crossbar.weight_range),
@@ -106,9 +121,28 @@ def trainable(x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossba
                 _unless_clipped(to_kernel, kernel, crossbar.weight_range),
             )
 
-        return forward(tf.stop_gradient(x), tf.stop_gradient(kernel), window, crossbar), backward
+        operands = tf.stop_gradient(x), tf.stop_gradient(kernel)
+        return forward(*operands, window, crossbar, peaks), backward
 
     return product(x, kernel)
+
+
+def multiply(x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar) -> tf.Tensor:
+    """`window.float_product(x, kernel)` as a crossbar makes it. Every kind of layer ends here."""
+    channels_first = crossbar.row_order == "channels_first" and math.prod(window.size) > 1
+    per_vector = crossbar.range_per == "vector" and crossbar.input_range is None
+    if window.rank == 2 and not channels_first and not per_vector:
+        return _trainable(x, kernel, window, crossbar, None)
+    vectors = window.unrolled(x, channels_first)
+    examples, count, _, rows = shape_of(vectors)
+    if per_vector:
+        vectors, peaks = tf.reshape(vectors, [examples * count, 1, 1, rows]), None
+    else:  # The patches may miss the largest input.
+        peaks = _codes.range_of(tf.stop_gradient(x), None, list(range(1, x.shape.rank)))
+        peaks = tf.reshape(peaks, [examples])
+    matrix = window.unrolled_kernel(kernel, channels_first)
+    outputs = _trainable(vectors, matrix, Window(groups=window.groups), crossbar, peaks)
+    return tf.reshape(outputs, window.output_shape(x, kernel))
 
 
 def _matrix(name: str, codes: Any) -> tf.Tensor:
@@ -146,6 +180,10 @@ def integer_matmul(x_codes: Any, w_codes: Any, crossbar: Crossbar | None = None)
     5. Each tile, array, slice, cycle and column has a sum `s`, of which the ADC returns
        `clip(round_half_even(s / adc_step), 0, 2**adc_bits - 1) * adc_step`.
     6. These are shifted and added, and the negative array is subtracted.
+
+    With a device, `adc_bits=None` and `adc_step=1`, step 5 does not round. With
+    `fill_from="top"`, step 3 first shifts the magnitudes up to fill their slices, and the total is
+    shifted back. Either way the total is then rounded once, half to even.
 
     A code out of range raises `tf.errors.InvalidArgumentError`. XLA cannot raise, so there it
     makes every result `-2**63`, which no product is.

@@ -7,11 +7,19 @@ with them. Inputs are `[groups, vectors, rows]` and weights `[groups, rows, colu
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow import bitwise
 
 from tf_sparse_optim.puma._crossbar import cells as _cells
 from tf_sparse_optim.puma._crossbar.config import Format, ceil_div
+
+# Whole levels and, where sums are not rounded, their fractions: together they could overflow.
+Total = list[tf.Tensor]
+
+
+def _as_held(w: tf.Tensor, form: Format) -> tf.Tensor:
+    return w * 2**form.weight_shift if form.weight_shift else w
 
 
 def _fold(count: int, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
@@ -71,25 +79,45 @@ def _exact(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.matmul(tf.cast(x, tf.float64), tf.cast(w, tf.float64)), tf.int64)
 
 
-def _add_tile(total: tf.Tensor, x: tf.Tensor, w: tf.Tensor, row: Any, form: Format) -> tf.Tensor:
+def _low_bits(x: tf.Tensor, bits: int) -> tf.Tensor:
+    return bitwise.bitwise_and(x, 2**bits - 1)
+
+
+def _added(total: Total, levels: tf.Tensor, weight: Any, form: Format) -> Total:
+    if not form.kept_bits:
+        return [total[0] + levels * weight]
+    parts = bitwise.right_shift(levels, form.kept_bits), _low_bits(levels, form.kept_bits)
+    return [held + part * weight for held, part in zip(total, parts)]
+
+
+def _rounded_total(total: Total, form: Format) -> tf.Tensor:
+    """The one rounding, half to even: it takes in the fractions and undoes `weight_shift`."""
+    if not (bits := form.kept_bits + form.weight_shift):
+        return total[0]
+    rest = _low_bits(total[0], form.weight_shift) * 2**form.kept_bits + sum(total[1:])
+    below = bitwise.right_shift(total[0], form.weight_shift) + bitwise.right_shift(rest, bits)
+    return below + tf.cast(2 * _low_bits(rest, bits) + _low_bits(below, 1) > 2**bits, tf.int64)
+
+
+def _add_tile(total: Total, x: tf.Tensor, w: tf.Tensor, row: Any, form: Format) -> Total:
     """Adds one tile's product. Planes in which no column can clip go the short way, together."""
     if form.lossless(w.shape[1]):
-        return total + _exact(x, w)
+        return [total[0] + _exact(x, w)]
 
-    def add_plane(plane: tf.Tensor, state: tuple[tf.Tensor, tf.Tensor]) -> Any:
+    def add_plane(plane: tf.Tensor, state: tuple[Total, tf.Tensor]) -> Any:
         total, rest = state
         cells = _cells.conductances(w, plane, row, form)
         weight = _signed_power(tf.equal(plane % 2, 1), plane // 2 * form.crossbar.cell_bits)
 
-        def long_way() -> tuple[tf.Tensor, tf.Tensor]:
+        def long_way() -> tuple[Total, tf.Tensor]:
             held = tf.cast(cells, _sum_type(form))
 
-            def add_cycle(cycle: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+            def add_cycle(cycle: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
                 digits, worth = _digits(x, cycle, form)
-                level = tf.minimum(_rounded_sums(digits, held, form), form.adc_top)
-                return total + level * (worth * weight * form.crossbar.adc_step)
+                return levels + tf.minimum(_rounded_sums(digits, held, form), form.adc_top) * worth
 
-            return _fold(form.cycles, add_cycle, total), rest
+            levels = _fold(form.cycles, add_cycle, tf.zeros_like(total[0]))
+            return _added(total, levels, weight * form.crossbar.adc_step, form), rest
 
         if not form.only_clips:
             return long_way()
@@ -98,36 +126,49 @@ def _add_tile(total: tf.Tensor, x: tf.Tensor, w: tf.Tensor, row: Any, form: Form
         return tf.cond(may_clip, long_way, lambda: (total, rest + cells * tf.cast(weight, w.dtype)))
 
     total, rest = _fold(form.planes, add_plane, (total, tf.zeros_like(w)))
-    return total + _exact(x, rest) if form.only_clips else total
+    return [total[0] + _exact(x, rest)] if form.only_clips else total
 
 
 def product(x: tf.Tensor, w: tf.Tensor, form: Format) -> tf.Tensor:
     """The int64 `[groups, vectors, columns]` that the crossbar returns."""
     groups, depth = w.shape[:2]
-    total = tf.zeros([groups, tf.shape(x)[1], tf.shape(w)[2]], tf.int64)
+    zeros = tf.zeros([groups, tf.shape(x)[1], tf.shape(w)[2]], tf.int64)
     if depth == 0:
-        return total
+        return zeros
+    total, w = [zeros] * (2 if form.kept_bits else 1), _as_held(w, form)
     rows = min(form.crossbar.rows, depth)
     if rows == depth:
-        return _add_tile(total, x, w, 0, form)
+        return _rounded_total(_add_tile(total, x, w, 0, form), form)
     tiles = ceil_div(depth, rows)
     spare = tiles * rows - depth
     x = tf.reshape(tf.pad(x, [[0, 0], [0, 0], [0, spare]]), [groups, tf.shape(x)[1], tiles, rows])
     w = tf.reshape(tf.pad(w, [[0, 0], [0, spare], [0, 0]]), [groups, tiles, rows, tf.shape(w)[2]])
 
-    def add_tile(tile: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    def add_tile(tile: tf.Tensor, total: Total) -> Total:
         x_tile, w_tile = tf.gather(x, tile, axis=2), tf.gather(w, tile, axis=1)
         return _add_tile(total, x_tile, w_tile, tile * rows, form)
 
-    return _fold(tiles, add_tile, total)
+    return _rounded_total(_fold(tiles, add_tile, total), form)
 
 
 def unclipped_levels(x: tf.Tensor, w: tf.Tensor, form: Format) -> Iterator[tf.Tensor]:
     """Every conversion's level before clipping, a plane of a tile at a time. For small samples."""
-    rows = form.crossbar.rows
+    rows, w = form.crossbar.rows, _as_held(w, form)
     cycles = tf.range(form.cycles)[:, None, None, None]
     for row in range(0, w.shape[1], rows):
         digits = tf.cast(_digits(x[..., row : row + rows], cycles, form)[0], _sum_type(form))
         for plane in range(form.planes):
             cells = _cells.conductances(w[:, row : row + rows], plane, row, form)
             yield _rounded_sums(digits, tf.cast(cells, digits.dtype), form)
+
+
+def largest_sum(w: np.ndarray, form: Format) -> int:
+    """The most that any input can make a column of ideal cells sum to. `w` is one matrix."""
+    largest, rows = 0, form.crossbar.rows
+    for start in range(0, len(w), rows):
+        tile = w[start : start + rows] << form.weight_shift
+        for array in (np.maximum(tile, 0), np.maximum(-tile, 0)):
+            for _ in range(form.slices):
+                largest = max(largest, int((array & form.top_cell).sum(0, np.uint32).max()))
+                array >>= form.crossbar.cell_bits
+    return largest * form.top_digit

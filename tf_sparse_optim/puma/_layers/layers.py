@@ -1,85 +1,46 @@
 """The stock Dense and Conv2D, with their product made on a crossbar."""
 
-import contextvars
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any
 
-import tensorflow as tf
-
-from tf_sparse_optim._host.keras_api import current, keras, register, require_working_keras
-from tf_sparse_optim.puma._crossbar import product as _product
+from tf_sparse_optim._host.keras_api import keras, register, require_working_keras
 from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar, seeded
-from tf_sparse_optim.puma._crossbar.window import Window, shape_of
-
-# While set, it is called with (layer, images, kernel) in place of each layer's product.
-stand_in: contextvars.ContextVar[Callable[[Any, tf.Tensor, tf.Tensor], tf.Tensor] | None]
-stand_in = contextvars.ContextVar("stand_in", default=None)
+from tf_sparse_optim.puma._layers.base import CrossbarLayer, Placement, Site, refuse
+from tf_sparse_optim.puma._layers.convolutions import ConvKind
+from tf_sparse_optim.puma._layers.dense import DenseKind
 
 
-def _refuse(feature: str) -> NoReturn:
-    raise ValueError(f"A crossbar layer does not support {feature}: its kernel is what cells hold.")
-
-
-class CrossbarLayer(keras.layers.Layer):
-    """What both layers add to the stock ones."""
-
-    _window = Window()
+class _Configured(CrossbarLayer):
+    """Takes its hardware as an argument, and saves it in its own config."""
 
     def __init__(self, *, crossbar: Crossbar | Mapping[str, Any] | None, **kwargs: Any) -> None:
         require_working_keras(self)
         for name in ("lora_rank", "lora_alpha", "quantization_config"):
             if kwargs.pop(name, None) is not None:
-                _refuse(f"`{name}`")
+                refuse(f"`{name}`")
+        # Format 1 does not say who chose the range, and `calibrate` always does.
+        has_saved_range = isinstance(crossbar, Mapping) and bool(crossbar.get("input_range"))
+        calibrated = kwargs.pop("calibrated", has_saved_range) and has_saved_range
         if isinstance(crossbar, Mapping):
             crossbar = Crossbar.from_config(crossbar)
         super().__init__(**kwargs)
         if getattr(self, "quantization_mode", None):
-            _refuse("a quantized `dtype`")
-        self._crossbar = seeded(as_crossbar(crossbar))
-
-    @property
-    def crossbar(self) -> Crossbar:
-        """The hardware, with the device's seed filled in. `convert` moves a model to another."""
-        return self._crossbar
+            refuse("a quantized `dtype`")
+        Site(self, "kernel").place(Placement(seeded(as_crossbar(crossbar)), calibrated))
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
-        Format(self.crossbar).check_overflow(math.prod(self.kernel.shape[:-1]))
-
-    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
-        _refuse("LoRA")
+        Format(self.crossbar).check_overflow(self._matrices("kernel").rows)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         config.pop("quantization_config", None)
-        return {**config, "crossbar": self.crossbar.get_config()}
-
-    def _dense(self, inputs: Any) -> tf.Tensor:
-        if isinstance(inputs, tf.SparseTensor | tf.RaggedTensor):
-            raise TypeError(f"`{self.name}` takes dense tensors, got a {type(inputs).__name__}.")
-        return tf.convert_to_tensor(inputs)
-
-    @tf.autograph.experimental.do_not_convert
-    def _affine(self, images: tf.Tensor) -> tf.Tensor:
-        """The product and the bias. Mixed precision does not shorten the weights first."""
-        dtype = tf.float64 if self.compute_dtype == "float64" else tf.float32
-        images = tf.cast(images, dtype)
-        kernel = tf.cast(tf.convert_to_tensor(current(self.kernel)), dtype)
-        kernel = tf.reshape(kernel, [*self._window.size, *kernel.shape[-2:]])
-        if (replacement := stand_in.get()) is not None:
-            outputs = replacement(self, images, kernel)
-        else:
-            outputs = _product.trainable(images, kernel, self._window, self.crossbar)
-        if self.use_bias:
-            outputs = tf.nn.bias_add(
-                outputs, tf.cast(tf.convert_to_tensor(current(self.bias)), dtype)
-            )
-        return tf.cast(outputs, self.compute_dtype)
+        calibrated = Site(self, "kernel").placement.calibrated
+        return {**config, "crossbar": self.crossbar.get_config(), "calibrated": calibrated}
 
 
 @register
-class Dense(CrossbarLayer, keras.layers.Dense):
+class Dense(_Configured, DenseKind, keras.layers.Dense):
     """`keras.layers.Dense` on a crossbar.
 
     `activation(integer_matmul(input codes, weight codes) * both steps + bias)`, where a step is
@@ -131,20 +92,13 @@ class Dense(CrossbarLayer, keras.layers.Dense):
             **kwargs,
         )
 
-    def call(self, inputs: Any) -> tf.Tensor:
-        inputs = self._dense(inputs)
-        leading = shape_of(inputs)[:-1]
-        images = tf.reshape(inputs, [leading[0], math.prod(leading[1:]), 1, self.kernel.shape[0]])
-        return self.activation(tf.reshape(self._affine(images), [*leading, self.units]))
-
 
 @register
-class Conv2D(CrossbarLayer, keras.layers.Conv2D):
+class Conv2D(_Configured, ConvKind, keras.layers.Conv2D):
     """`keras.layers.Conv2D` on a crossbar.
 
-    Each group's kernel is unrolled in the order height, width, channel, and tiled like any matrix.
-    Each patch is then one input vector, and the patches of an image share its range. All else is
-    as in `tso.puma.Dense`.
+    Each group's kernel is unrolled in the crossbar's `row_order`, and tiled like any matrix. Each
+    patch is then one input vector. All else is as in `tso.puma.Dense`.
 
     Args:
         crossbar: The hardware; None is `Crossbar()`. The other arguments, and the weights, are
@@ -199,22 +153,3 @@ class Conv2D(CrossbarLayer, keras.layers.Conv2D):
             crossbar=crossbar,
             **kwargs,
         )
-        self._window = Window(
-            tuple(self.kernel_size), tuple(self.strides), tuple(self.dilation_rate), self.groups
-        )
-
-    def call(self, inputs: Any) -> tf.Tensor:
-        images = self._dense(inputs)
-        if images.shape.rank != 4:
-            raise ValueError(f"`{self.name}` takes inputs of rank 4, got shape {images.shape}.")
-        channels_first = self.data_format == "channels_first"
-        if channels_first:
-            images = tf.transpose(images, [0, 2, 3, 1])
-        if self.padding == "same":
-            images = self._window.pad_same(images)
-        if any(isinstance(n, int) and n < 1 for n in self._window.positions(images)):
-            raise ValueError(
-                f"Inputs of shape {inputs.shape} are smaller than `{self.name}`'s kernel."
-            )
-        outputs = self._affine(images)
-        return self.activation(tf.transpose(outputs, [0, 3, 1, 2]) if channels_first else outputs)

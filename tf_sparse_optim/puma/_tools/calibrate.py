@@ -2,121 +2,160 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
-from tf_sparse_optim._host.keras.cloning import layers_in
+from tf_sparse_optim._host.keras.tree import forget_traces
 from tf_sparse_optim._host.keras_api import keras
-from tf_sparse_optim.puma._crossbar import steps as _steps
 from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, ceil_div
-from tf_sparse_optim.puma._crossbar.product import integer_matmul
+from tf_sparse_optim.puma._layers.base import Operands, Placement, Site
 from tf_sparse_optim.puma._tools import probe as _probe
+from tf_sparse_optim.puma._tools.sample import Sample
 
+_PERCENTILE = 99.99
 _SUM_PERCENTILES = (50, 75, 90, 95, 99, 99.9, 100)
 _MOST_MAGNITUDES = 2**16  # Kept of each batch, besides the largest.
+_MOST_RANGES = 6  # Tried above the percentile, each at least twice the last if there is room.
+_MOST_COLUMNS = 2**15  # Vectors times columns times tiles, whose sums suggest steps.
 
 
-def _input_ranges(model: Any, inputs: list[Any], percentile: float) -> dict[Any, float | None]:
-    """Of each layer that the data reaches. None if it gets only zeros, which say nothing."""
-    seen: dict[Any, list[tuple[np.ndarray, np.ndarray]]] = {}
-    random = np.random.default_rng(0)
+class _Magnitudes:
+    """Of the inputs of one kernel: a sample of those that are not zero, and all of the largest."""
 
-    def visit(layer: Any, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        values = np.abs(images.numpy()).ravel()
-        values = values[values > 0]  # Else sparse inputs would get a range of 0.
+    def __init__(self, random: np.random.Generator) -> None:
+        self._random, self._count = random, 0
+        self._values: list[np.ndarray] = []
+        self._shares: list[np.ndarray] = []
+        self._tails: list[np.ndarray] = []
+
+    def add(self, x: tf.Tensor) -> None:
+        flat = np.asarray(x).ravel()
+        values = tail = np.abs(np.compress(flat != 0, flat))  # Else sparse inputs would get 0.
         count = len(values)
         if count > _MOST_MAGNITUDES:
-            values = np.append(random.choice(values, _MOST_MAGNITUDES), values.max())
-        shares = np.full(len(values), count / max(len(values), 1))
-        seen.setdefault(layer, []).append((values, shares))
-        return layer._window.float_product(images, kernel)
+            drawn = self._random.choice(values, _MOST_MAGNITUDES)
+            tail = values[values > np.partition(drawn, -256)[-256]]
+            values = np.append(drawn, tail.max(initial=drawn.max()))
+        self._count += len(flat)
+        self._values.append(values)
+        self._shares.append(np.full(len(values), count / max(len(values), 1)))
+        self._tails.append(tail)
 
-    def at_percentile(values: np.ndarray, shares: np.ndarray) -> float | None:
+    def at(self, percentile: float) -> float | None:
+        """None if there were only zeros, which say nothing."""
+        values = np.concatenate(self._values)
         if not len(values):
             return None
         order = np.argsort(values)
-        below = np.cumsum(shares[order])
+        below = np.cumsum(np.concatenate(self._shares)[order])
         return float(values[order[np.searchsorted(below, below[-1] * (percentile / 100))]])
 
-    _probe.run(model, inputs, visit)
-    return {
-        layer: at_percentile(*map(np.concatenate, zip(*parts))) for layer, parts in seen.items()
-    }
+    def wider_than(self, limit: float) -> list[float]:
+        largest = float(max(part.max(initial=0) for part in self._values))
+        count = min(math.ceil(math.log2(largest / limit)), _MOST_RANGES)
+        return np.geomspace(limit, largest, count + 1)[1:].tolist()
+
+    def clipped_off(self, limit: float) -> float:
+        """The mean square of what a range takes from an input."""
+        excess = (tail[tail > limit].astype(np.float64) - limit for tail in self._tails)
+        return float(sum(np.square(part).sum() for part in excess) / self._count)
 
 
-def _adc_step(sample: _probe.Sample) -> int:
-    """The best of the steps that put a percentile of the column sums at the ADC's top.
+def _with_best_step(sample: Sample, crossbar: Crossbar) -> Crossbar:
+    """Of 1, and the steps that put a percentile of the column sums at the ADC's top.
 
     No one percentile will do: a coarse step rounds away the small sums of the top slices, which
     weigh the most, and may lose more than the clipping that it avoids.
     """
-    crossbar, x, w = sample.crossbar, sample.vectors, sample.matrices
-    form = Format(dataclasses.replace(crossbar, adc_step=1))
-    if crossbar.adc_bits is None or form.lossless(min(crossbar.rows, w.shape[1])):
-        return 1
     # A prime stride, which no layout shares, thins the sums to a size that is quick to sort.
-    sums = [np.ravel(part)[::7].copy() for part in _steps.unclipped_levels(x, w, form)]
-    tops = np.percentile(np.concatenate(sums), _SUM_PERCENTILES)
-    steps = {1} | {max(ceil_div(math.ceil(top), form.adc_top), 1) for top in tops}
-    exact = np.matmul(x.numpy().astype(np.float64), w.numpy().astype(np.float64))
-
-    def error(step: int) -> float:
-        trial = dataclasses.replace(crossbar, adc_step=step)
-        totals = np.stack([integer_matmul(*group, trial) for group in zip(x, w)])
-        return float(np.sum(np.square(totals - exact)))
-
-    return min(sorted(steps), key=error)
+    sums = [part.ravel()[::7].copy() for part in sample.levels(crossbar, _MOST_COLUMNS)]
+    tops, adc_top = np.percentile(np.concatenate(sums), _SUM_PERCENTILES), Format(crossbar).adc_top
+    steps = {1} | {max(ceil_div(math.ceil(top), adc_top), 1) for top in tops}
+    trials = [dataclasses.replace(crossbar, adc_step=step) for step in sorted(steps)]
+    return min(trials, key=sample.squared_error)
 
 
-def calibrate(model: Any, data: Any, *, percentile: float = 99.99, batch_size: int = 256) -> None:
-    """Sets the `input_range` and `adc_step` of each crossbar layer from data, in place.
+def _fitted(crossbar: Crossbar, seen: _Magnitudes, sample: Sample, percentile: float) -> Crossbar:
+    limit = seen.at(percentile)
+    plain = dataclasses.replace(crossbar, input_range=limit or crossbar.input_range, adc_step=1)
+    may_clip = sample.may_clip(plain)
+    best = _with_best_step(sample, plain) if may_clip else plain
+    if limit is None or percentile != _PERCENTILE or not (wider := seen.wider_than(limit)):
+        return best
+    gain = float(np.square(sample.kernel).sum(dtype=np.float64))
 
-    The range is a percentile of the layer's nonzero input magnitudes in the float model. For the
-    step, the candidates are 1 and those that put the 50th to 100th percentiles of the column sums
-    at the ADC's top; the one with the least squared error on a sample of the data wins.
+    def error(trial: Crossbar) -> float:
+        """Clipped inputs are too rare for the sample, so their part is reckoned from all."""
+        return sample.squared_error(trial) + gain * seen.clipped_off(trial.input_range or 0)
 
-    Both are saved with the layer's config, not with its weights. Keras traces the model anew
-    afterwards, but a `tf.function` of your own that has run keeps the old values.
+    chosen = min([best, *(dataclasses.replace(best, input_range=it) for it in wider)], key=error)
+    if may_clip and chosen.input_range > 2 * limit:  # type: ignore[operator]
+        return _with_best_step(sample, dataclasses.replace(chosen, adc_step=1))
+    return chosen
+
+
+def calibrate(
+    model: Any,
+    data: Any,
+    *,
+    percentile: float = _PERCENTILE,
+    batch_size: int = 256,
+    verbose: bool = True,
+) -> None:
+    """Sets the `input_range` and `adc_step` of each kernel on the chip from data, in place.
+
+    It runs the float model over the data once. The range is a percentile of the kernel's nonzero
+    input magnitudes. At the default percentile, wider ranges up to the largest input are tried
+    too. For the step, the candidates are 1 and those that put the 50th to 100th percentiles of the
+    column sums at the ADC's top. Each time, the least squared error of the product wins.
+
+    Both are saved with the model's config, not with its weights. The model is traced anew
+    afterwards, but a `tf.function` outside it that has run keeps the old values.
 
     Args:
         model: A model with crossbar layers.
         data: A few hundred examples, as the model's inputs or as a batched `tf.data.Dataset`.
-        percentile: Of the input magnitudes; larger ones will be clipped.
+        percentile: Of the input magnitudes. With any but the default, all above it are clipped.
         batch_size: Examples run at once, unless `data` is a dataset.
+        verbose: Whether to show a progress bar.
 
     Example:
 
     >>> layer = tso.puma.Dense(4, crossbar=tso.puma.Crossbar(adc_bits=4))
     >>> model = keras.Sequential([keras.Input([128]), layer])
-    >>> tso.puma.calibrate(model, np.linspace(0, 2, 32 * 128).reshape(32, 128))
+    >>> tso.puma.calibrate(model, np.linspace(0, 2, 32 * 128).reshape(32, 128), verbose=False)
     >>> layer.crossbar.input_range, layer.crossbar.adc_step > 1
     (2.0, True)
     """
     percentile = arguments.number("percentile", percentile, above=0, at_most=100)
-    _probe.crossbar_layers(model)
-    inputs = list(_probe.batches(data, batch_size))
-    samples = {
-        layer: _probe.Sample(
-            layer,
-            dataclasses.replace(layer.crossbar, input_range=limit or layer.crossbar.input_range),
-        )
-        for layer, limit in _input_ranges(model, inputs, percentile).items()
-    }
+    verbose = arguments.flag("verbose", bool(verbose) if verbose in (0, 1) else verbose)
+    sites, inputs = _probe.sites_in(model), list(_probe.batches(data, batch_size))
+    bar = keras.utils.Progbar(len(inputs) + len(sites), verbose=int(verbose), unit_name="step")
+    random = np.random.default_rng(0)
+    found: dict[Site, tuple[_Magnitudes, Sample]] = {}
 
-    def visit(layer: Any, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        samples[layer].add(images, kernel)
-        return layer._window.float_product(images, kernel)
+    def visit(site: Site, operands: Operands) -> tf.Tensor:
+        if site not in found:
+            found[site] = _Magnitudes(random), Sample(operands, site.crossbar)
+        found[site][0].add(operands.x)
+        found[site][1].add(operands)
+        return operands.in_float()
 
-    _probe.run(model, inputs, visit)
-    chosen: dict[Any, Crossbar] = {
-        layer: dataclasses.replace(sample.crossbar, adc_step=_adc_step(sample))
-        for layer, sample in samples.items()
-    }
-    for layer, crossbar in chosen.items():
-        layer._crossbar = crossbar
-    for part in layers_in(model):
-        if isinstance(part, keras.Model):
-            part.train_function = part.test_function = part.predict_function = None
+    def counted() -> Iterator[Any]:
+        for batch in inputs:
+            yield batch
+            bar.add(1)
+
+    _probe.run(model, counted(), visit)
+    chosen = {}
+    for site in sites:
+        if site in found and len(found[site][1].x):
+            chosen[site] = _fitted(site.crossbar, *found[site], percentile)
+        bar.add(1)
+    for site, crossbar in chosen.items():
+        site.place(Placement(crossbar, calibrated=crossbar.input_range is not None))
+    forget_traces(model)

@@ -1,69 +1,130 @@
 """Moves a Keras model onto crossbars."""
 
-import collections
+import dataclasses
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tf_sparse_optim._host.keras.cloning import (
-    clone_graph,
-    clone_layer,
-    copy_states,
-    is_graph,
-    layers_in,
-    live_config,
-    members,
-)
-from tf_sparse_optim._host.keras_api import keras
-from tf_sparse_optim.puma._crossbar.config import Crossbar, as_crossbar, with_seed
-from tf_sparse_optim.puma._layers.layers import Conv2D, Dense
+from tf_sparse_optim._host import arguments
+from tf_sparse_optim._host.keras import cloning
+from tf_sparse_optim._host.keras.copying import CannotCopy, deep_copy
+from tf_sparse_optim._host.keras.tree import children, forget_traces, walk
+from tf_sparse_optim._host.keras_api import keras, require_working_keras
+from tf_sparse_optim.layers._table_layer import TableLayer
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar, seeded, with_seed
+from tf_sparse_optim.puma._layers.base import Placement, Site, sites_of
+from tf_sparse_optim.puma._layers.converted import PUBLIC, hold, put_on_chip, stand_in_for
+from tf_sparse_optim.puma._layers.kinds import kind_of
+from tf_sparse_optim.puma._tools.names import full_names
 
-# By exact type: a subclass may compute anything.
-_COUNTERPARTS = {
-    keras.layers.Dense: Dense,
-    keras.layers.Conv2D: Conv2D,
-    Dense: Dense,
-    Conv2D: Conv2D,
-}
-
-
-def _counterpart(layer: Any) -> Any:
-    if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
-        return None
-    return _COUNTERPARTS.get(type(layer))
+# What may change without changing the column sums, or the ADC that a step was fitted to.
+_NO_PART_IN_A_STEP = ("cols", "device", "adc_step", "range_per")
 
 
 def _own_chip(crossbar: Crossbar, index: int) -> Crossbar:
-    """Layers have cells of their own, so one seed must not give them all the same flaws."""
+    """Kernels have cells of their own, so one seed must not give them all the same flaws."""
     if crossbar.device is None or crossbar.device.seed is None:
-        return crossbar
+        return seeded(crossbar)
     return with_seed(crossbar, zlib.crc32(f"{crossbar.device.seed}/{index}".encode()))
 
 
-def _plan(model: Any, crossbar: Crossbar, named: Mapping[str, Crossbar | None]) -> dict[int, Any]:
-    """The crossbar of each layer that gets one, by the layer's id."""
-    everyone = members(model)
-    names = [member.name for member in everyone]
-    if unknown := [name for name in named if name not in names]:
-        raise ValueError(f"The model has no layer named {unknown[0]!r}. Its layers are {names}.")
-    chosen: dict[int, Crossbar | None] = {}
-    # Models come first, so that a layer's own name overrules theirs.
-    for member in sorted(everyone, key=lambda member: not is_graph(member)):
-        if member.name not in named:
-            continue
-        covered = members(member) if is_graph(member) else [member]
-        if named[member.name] and not any(map(_counterpart, covered)):
+def _in_order_of_seeds(model: Any) -> list[Any]:
+    """The layers that have a kind. The order is a format: a graph's plain Dense and Conv2D lead."""
+    members = cloning.members(model) if cloning.is_graph(model) else []
+    first = [it for it in members if type(it) in (*PUBLIC, *PUBLIC.values())]
+    return list(filter(kind_of, dict.fromkeys([*first, *(it for _, it in walk(model))])))
+
+
+def _designs(model: Any, named: Mapping[str, Crossbar | None]) -> dict[Any, Crossbar | None]:
+    """Of the layers that are singled out."""
+    names = {it: name for it, name in full_names(model).items() if it is not model}
+    known = {*names.values(), *(it.name for it in names)}
+    if unknown := [name for name in named if name not in known]:
+        listed = list(dict.fromkeys(names.values()))
+        raise ValueError(f"The model has no layer named {unknown[0]!r}. Its layers are {listed}.")
+    chosen: dict[Any, Crossbar | None] = {}
+    # Those that hold others come first, so that a layer's own name overrules theirs.
+    for layer in sorted(names, key=lambda it: not children(it)):
+        for name in (name for name in (layer.name, names[layer]) if name in named):
+            covered = [it for _, it in walk(layer)]
+            if named[name] and not any(map(kind_of, covered)):
+                raise ValueError(
+                    f"`overrides` names {name!r}, a {type(layer).__name__}, which has no product "
+                    "that can run on a crossbar."
+                )
+            chosen.update(dict.fromkeys(covered, named[name]))
+    return chosen
+
+
+def _carried_over(old: Placement | None, design: Crossbar) -> tuple[Placement, str | None]:
+    """The design with what still applies of a calibration, and the name of what does not."""
+    if old is None or not old.calibrated:
+        return Placement(design), None
+    was = old.crossbar
+    if design.input_range is None:
+        if design.range_per != was.range_per:
+            return Placement(design), "`input_range` and `adc_step`"
+        design = dataclasses.replace(design, input_range=was.input_range)
+    is_same_range = design.input_range == was.input_range
+    if design.adc_step != 1:
+        return Placement(design, is_same_range), None
+    others = {name: getattr(was, name) for name in _NO_PART_IN_A_STEP}
+    if dataclasses.replace(design, **others) != was:
+        return Placement(design, is_same_range), "`adc_step`"
+    return Placement(dataclasses.replace(design, adc_step=was.adc_step), True), None
+
+
+def _plan(
+    model: Any, crossbar: Crossbar, named: Mapping[str, Crossbar | None]
+) -> dict[Site, Placement]:
+    """It changes nothing, so that an error leaves a model as it was."""
+    chosen, names = _designs(model, named), full_names(model)
+    plan, lost = {}, {}
+    sites = [(it, site) for it in _in_order_of_seeds(model) for site in stand_in_for(it)]
+    for index, (layer, site) in enumerate(sites):
+        if design := chosen.get(layer, crossbar):
+            old = site.layer._placements.get(site.name)
+            placement, dropped = _carried_over(old, _own_chip(design, index))
+            if layer.built:
+                Format(placement.crossbar).check_overflow(site.matrices.rows)
+            plan[Site(layer, site.name)] = placement
+            if dropped:
+                lost[f"{dropped} of {names[layer]}"] = None
+    if lost:
+        warnings.warn(
+            f"The calibration does not apply to the new design, and was dropped: "
+            f"{', '.join(lost)}. Call tso.puma.calibrate again.",
+            stacklevel=3,
+        )
+    return plan
+
+
+def _copy(model: Any) -> Any:
+    try:
+        copy = deep_copy(model)
+    except CannotCopy as cause:
+        if not cloning.is_graph(model):
             raise ValueError(
-                f"`overrides` names {member.name!r}, a {type(member).__name__}. Only plain Dense "
-                "and Conv2D layers, and models that hold them, run on a crossbar."
-            )
-        chosen.update({id(layer): named[member.name] for layer in covered})
-    return {
-        id(layer): _own_chip(design, index)
-        for index, layer in enumerate(filter(_counterpart, everyone))
-        if (design := chosen.get(id(layer), crossbar))
-    }
+                f"`model` cannot be copied, as {cause}. Pass `in_place=True`."
+            ) from None
+        return cloning.clone_by_config(model)
+    for _, layer in walk(copy):
+        if isinstance(layer, TableLayer):
+            layer._expect_lookups()
+    return _loadable(copy)
+
+
+def _loadable(layer: Any, done: dict[Any, Any] | None = None) -> Any:
+    """With plain graphs in place of subclasses of them that Keras could not load."""
+    done = {} if done is None else done
+    if layer not in done:
+        graphs = [layer, *cloning.members(layer)] if cloning.is_graph(layer) else []
+        is_known = all(cloning.is_known(it) for it in graphs if cloning.is_graph(it))
+        done[layer] = (
+            layer if is_known else cloning.clone_graph(layer, lambda it: _loadable(it, done))
+        )
+    return done[layer]
 
 
 def convert(
@@ -72,21 +133,31 @@ def convert(
     *,
     overrides: Mapping[str, Crossbar] | None = None,
     exclude: Iterable[str] = (),
+    in_place: bool = False,
 ) -> Any:
-    """A copy of a model, with its weights, whose Dense and Conv2D layers run on crossbars.
+    """A copy of a model, with its weights, whose products with a weight run on crossbars.
 
-    The original is left alone. Nested models are converted, shared layers stay shared, and layers
-    that are on a crossbar already move to the new one. One warning names each layer with weights
-    that stays digital. Each layer gets a seed of its own, which follows from the device's.
+    It reaches, at any depth: `Dense`, `EinsumDense` and so attention, every convolution, the cells
+    of `SimpleRNN`, `LSTM` and `GRU`, the head of a `ReversibleEmbedding`, and subclasses that use
+    these layers' own products. Shared layers and tied weights stay shared. One warning names each
+    layer with weights that stays digital. Each kernel gets a seed of its own, which follows from
+    the device's.
+
+    Layers that are on a crossbar already move to the new one. They keep their calibration where it
+    still applies, and a warning says where it does not.
 
     Args:
-        model: A built Sequential or Functional model.
+        model: Any built model: Sequential, Functional or subclassed.
         crossbar: The hardware; None is `Crossbar()`.
-        overrides: Other hardware for some layers or nested models, by name.
-        exclude: Names of layers or nested models to copy as they are.
+        overrides: Other hardware for some layers and all in them, by name. A layer inside another
+            also goes by both names, as in `"attention/query"`.
+        exclude: Names of layers to leave as they are, with all in them.
+        in_place: Change `model` itself, for one that cannot be copied or is too big to.
 
     Returns:
-        The new model, not compiled. It is a plain one, without a subclass's `train_step`.
+        The copy, not compiled; or with `in_place`, the model. The copy of a subclass of a
+        Sequential or Functional model is a plain one, without its `train_step`, unless the class is
+        registered with Keras or has a `call` of its own.
 
     Example:
 
@@ -95,13 +166,12 @@ def convert(
     >>> chip.get_layer("hidden").crossbar.adc_bits
     6
     """
-    if not is_graph(model):
-        raise TypeError(
-            f"`model` must be a Sequential or Functional model, got {type(model).__name__}. In a "
-            "model with a `call` of its own, use tso.puma.Dense and tso.puma.Conv2D directly."
-        )
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a Keras model, got {type(model).__name__}.")
+    require_working_keras(model)
     if not model.built:
         raise ValueError("`model` has no weights yet. Give it a keras.Input, or call it once.")
+    crossbar = as_crossbar(crossbar)
     named: dict[str, Crossbar | None] = {
         name: as_crossbar(design, f"overrides[{name!r}]")
         for name, design in (overrides or {}).items()
@@ -109,46 +179,31 @@ def convert(
     for name in [exclude] if isinstance(exclude, str) else exclude:
         if named.setdefault(name, None) is not None:
             raise ValueError(f"{name!r} is in both `overrides` and `exclude`.")
-    plan = _plan(model, as_crossbar(crossbar), named)
-    clones: dict[int, Any] = {}
-
-    def clone(layer: Any) -> Any:
-        if id(layer) in clones:
-            return clones[id(layer)]
-        if is_graph(layer):
-            new = clone_graph(layer, clone)
-        elif id(layer) in plan:
-            new = _counterpart(layer)(**{**live_config(layer), "crossbar": plan[id(layer)]})
-        else:
-            new = clone_layer(layer)
-        clones[id(layer)] = new
-        return new
-
-    converted = clone(model)
-    layers = [layer for layer in [model, *members(model)] if id(layer) in clones]
-    pairs = [(layer, clones[id(layer)]) for layer in layers]
-    copy_states(pairs)
-    leaves = [pair for pair in pairs if not is_graph(pair[0])]
-    _warn_of_digital([new for _, new in leaves])
-    _warn_of_untied([old for old, _ in leaves])
-    return converted
+    chip = model if arguments.flag("in_place", in_place) else _copy(model)
+    for site, placement in _plan(chip, crossbar, named).items():
+        put_on_chip(site.layer)
+        site.place(placement)
+    for _, layer in list(walk(chip)):
+        if any(sites_of(inner) for path, inner in walk(layer) if path):
+            hold(layer)
+    forget_traces(chip)
+    _warn_of_digital(chip)
+    return chip
 
 
-def _warn_of_digital(layers: list[Any]) -> None:
-    def label(layer: Any) -> str:
-        is_mixed = any(type(inner) in (Dense, Conv2D) for inner in layers_in(layer))
-        but = ", but for the crossbar layers in it, which keep their design" * is_mixed
-        return f"{layer.name} ({type(layer).__name__}{but})"
+def _owns_weights(layer: Any) -> bool:
+    def ids(it: Any) -> set[int]:
+        return set(map(id, it.weights)) if it.built or not isinstance(it, keras.Model) else set()
 
-    if digital := [label(it) for it in layers if it.weights and type(it) not in (Dense, Conv2D)]:
+    return bool(ids(layer).difference(*(ids(child) for _, child in children(layer))))
+
+
+def _warn_of_digital(chip: Any) -> None:
+    digital = []
+    for layer, name in full_names(chip).items():
+        if not sites_of(layer) and _owns_weights(layer):
+            digital.append(f"{name} ({type(layer).__name__})")
+        elif not sites_of(layer) and cloning.may_create_layers(layer) and not children(layer):
+            digital.append(f"{name} ({type(layer).__name__}, which has never been called)")
+    if digital:
         warnings.warn(f"These layers stay digital: {', '.join(digital)}.", stacklevel=3)
-
-
-def _warn_of_untied(layers: list[Any]) -> None:
-    holders = collections.Counter(id(weight) for layer in layers for weight in layer.weights)
-    if tied := [it.name for it in layers if any(holders[id(w)] > 1 for w in it.weights)]:
-        warnings.warn(
-            f"The layers {tied} share weights from inside a layer. In the converted model each has "
-            "a copy of its own, and training moves the copies apart.",
-            stacklevel=3,
-        )

@@ -2,21 +2,27 @@
 
 import collections
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
-from tf_sparse_optim.puma._crossbar import product as _product
-from tf_sparse_optim.puma._crossbar import steps as _steps
-from tf_sparse_optim.puma._crossbar.config import Format, ceil_div
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, ceil_div
+from tf_sparse_optim.puma._layers.base import Operands, Site
+from tf_sparse_optim.puma._layers.dense import TiedHeadKind
 from tf_sparse_optim.puma._tools import probe as _probe
+from tf_sparse_optim.puma._tools.cost import Cost
+from tf_sparse_optim.puma._tools.sample import Sample
+from tf_sparse_optim.puma._tools.shares import Report, Tally, table
 
-Report = dict[str, dict[str, float]]
-
-_ERROR_COLUMNS = {"error": ("Error", ".3%"), "clipped": ("Clipped", ".3%")}
+_ERROR_COLUMNS = {
+    "error": ("Error", ".3%"),
+    "clipped": ("Clipped", ".3%"),
+    "clipped_inputs": ("Clipped inputs", ".3%"),
+}
 _COST_COLUMNS = {
     "arrays": ("Arrays", ","),
     "use": ("Use", ".1%"),
@@ -25,24 +31,16 @@ _COST_COLUMNS = {
     "energy_nj": ("Energy (nJ)", ",.1f"),
     "latency_ns": ("Latency (ns)", ",.0f"),
 }
+_AREA_COLUMN = {"area_mm2": ("Area (mm2)", ",.4f")}
+_ENERGY_NJ, _LATENCY_NS = 43.97, 2304.0
+_PRICED_FIELDS = ("rows", "cols", "weight_bits", "input_bits", "cell_bits", "dac_bits", "adc_bits")
 
 
-def _table(rows: list[tuple[str, dict[str, float]]], columns: Mapping[str, tuple[str, str]]) -> str:
-    lines = [["Layer", *(title for title, _ in columns.values())]]
-    for name, row in rows:
-        lines.append([name, *(format(row[key], spec) for key, (_, spec) in columns.items())])
-    first, *widths = (max(map(len, column)) for column in zip(*lines))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
-    )
-
-
-def _clipped_share(sample: _probe.Sample) -> float:
-    form = Format(sample.crossbar)
-    if form.lossless(min(sample.crossbar.rows, sample.matrices.shape[1])):
+def _clipped_share(sample: Sample, crossbar: Crossbar) -> float:
+    if not (len(sample.x) and sample.may_clip(crossbar)):
         return 0.0
-    parts = _steps.unclipped_levels(sample.vectors, sample.matrices, form)
-    return float(np.mean([np.mean(part.numpy() > form.adc_top) for part in parts]))
+    top = Format(crossbar).adc_top
+    return float(np.mean([np.mean(part > top) for part in sample.levels(crossbar)]))
 
 
 def validate(
@@ -52,49 +50,65 @@ def validate(
     batch_size: int = 256,
     print_fn: Callable[[str], object] | None = print,
 ) -> Report:
-    """Measures how far each crossbar layer is from float.
+    """Measures how far each product on the chip is from float, and what is left digital.
 
     `error` is the root mean square of the difference from the float product, over that of the
     float product. Both get the inputs that the layer gets in this model, so it is the layer's own
     error. `clipped` is the share of ADC conversions that were above the top level, counted on a
-    random sample of 32 to 1,024 input vectors, fewer for larger layers.
+    random sample of 32 to 1,024 input vectors, fewer for larger layers. `clipped_inputs` is the
+    share of the nonzero inputs that were beyond `input_range`.
 
     Args:
         model: A model with crossbar layers.
         x: Examples, as the model's inputs or as a batched `tf.data.Dataset`.
         batch_size: Examples run at once, unless `x` is a dataset.
-        print_fn: Gets the table. None prints nothing.
+        print_fn: Gets the tables. None prints nothing.
 
     Returns:
-        `{layer name: {"error": ..., "clipped": ...}}`, both as fractions.
+        `{name: {"error": ..., "clipped": ..., "clipped_inputs": ...}}`, all as fractions, with the
+        attributes of `summary`'s result for a mean example.
 
     Example:
 
     >>> model = keras.Sequential([keras.Input([8]), tso.puma.Dense(4, name="hidden")])
     >>> report = tso.puma.validate(model, np.ones((2, 8)), print_fn=None)
-    >>> report["hidden"]["error"] < 1e-3, report["hidden"]["clipped"]
-    (True, 0.0)
+    >>> report["hidden"]["error"] < 1e-3, report["hidden"]["clipped"], report.digital_share
+    (True, 0.0, 0.0)
     """
-    layers = _probe.crossbar_layers(model)
-    samples: dict[Any, _probe.Sample] = {}
-    squares: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+    sites, tally, sizes = _probe.sites_in(model), Tally(model), []
+    samples: dict[Site, Sample] = {}
+    sums: dict[Site, np.ndarray] = collections.defaultdict(lambda: np.zeros(4))
 
-    def visit(layer: Any, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        outputs = _product.forward(images, kernel, layer._window, layer.crossbar)
-        exact = layer._window.float_product(images, kernel)
-        squares[layer] += [np.square(t, dtype=np.float64).sum() for t in (outputs - exact, exact)]
-        samples.setdefault(layer, _probe.Sample(layer, layer.crossbar)).add(images, kernel)
+    def visit(site: Site, operands: Operands) -> tf.Tensor:
+        outputs, exact = operands.on(site.crossbar), operands.in_float()
+        squares = [np.square(it, dtype=np.float64).sum() for it in (outputs - exact, exact)]
+        magnitudes, limit = np.abs(operands.x), site.crossbar.input_range or np.inf
+        sums[site] += [*squares, *map(np.count_nonzero, (magnitudes > limit, magnitudes))]
+        if site not in samples:
+            samples[site] = Sample(operands, site.crossbar)
+        samples[site].add(operands)
         return outputs
 
-    _probe.run(model, _probe.batches(x, batch_size), visit)
-    report = {}
-    for name, layer in layers.items():
-        if layer in samples:
-            wrong, right = squares[layer]
-            error = math.sqrt(wrong / right) if right else math.inf if wrong else 0.0
-            report[name] = {"error": error, "clipped": _clipped_share(samples[layer])}
+    def measured(batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            sizes.append(tf.nest.flatten(batch)[0].shape[0])
+            yield batch
+
+    batches = measured(_probe.batches(x, batch_size))
+    with tally.listening():
+        _probe.run(model, batches, tally.counting(visit))
+    rows = {}
+    for site, name in sites.items():
+        if site in samples:
+            wrong, right, beyond, nonzero = sums[site].tolist()
+            rows[name] = {
+                "error": math.sqrt(wrong / right) if right else math.inf if wrong else 0.0,
+                "clipped": _clipped_share(samples[site], site.crossbar),
+                "clipped_inputs": beyond / max(nonzero, 1),
+            }
+    report = tally.report(rows, max(sum(sizes), 1))
     if print_fn:
-        print_fn(_table(list(report.items()), _ERROR_COLUMNS))
+        print_fn(f"{table(rows.items(), _ERROR_COLUMNS)}\n{report._digital_part()}")
     return report
 
 
@@ -107,47 +121,80 @@ def _blank_example(model: Any) -> Any:
     return tf.nest.map_structure(lambda part: tf.zeros([1, *part.shape[1:]], part.dtype), structure)
 
 
-def _cost(layer: Any, vectors: int, energy_nj: float, latency_ns: float) -> dict[str, float]:
-    crossbar, groups = layer.crossbar, layer._window.groups
-    form = Format(crossbar)
-    rows, columns = math.prod(layer.kernel.shape[:-1]), layer.kernel.shape[-1]
-    row_tiles = ceil_div(rows, crossbar.rows)
-    tiles = groups * row_tiles * ceil_div(columns // groups, crossbar.cols)
+def _batch_size(model: Any) -> int:
+    """A model may fix it, as a stateful one does."""
+    shapes = [
+        it.shape for it in [*(getattr(model, "inputs", None) or ()), *_probe.states_of(model)]
+    ]
+    return next((shape[0] for shape in shapes if shape[0]), 1)
+
+
+def _row(
+    site: Site, vectors: int, cost: Cost | None, fixed: tuple[float, float]
+) -> dict[str, float]:
+    crossbar, (groups, rows, columns) = site.crossbar, site.matrices
+    form, row_tiles = Format(crossbar), ceil_div(rows, crossbar.rows)
+    tiles = groups * row_tiles * ceil_div(columns, crossbar.cols)
+    arrays = cost._arrays(crossbar) if cost else form.planes
+    energy_nj, latency_ns = (cost.energy_nj(crossbar), cost.latency_ns(crossbar)) if cost else fixed
     return {
-        "arrays": tiles * form.planes,
-        "use": rows * columns / (tiles * crossbar.rows * crossbar.cols),
+        "arrays": tiles * arrays,
+        "use": groups * rows * columns / (tiles * crossbar.rows * crossbar.cols),
         "products": vectors * tiles,
-        "conversions": vectors * row_tiles * columns * form.planes * form.cycles,
+        "conversions": vectors * row_tiles * groups * columns * arrays * form.cycles,
         "energy_nj": vectors * tiles * energy_nj,
         "latency_ns": vectors * latency_ns,
+        **({"area_mm2": tiles * cost.area_mm2(crossbar)} if cost else {}),
     }
+
+
+def _caveat(sites: Iterable[Site], fixed: tuple[float, float]) -> str:
+    """Empty unless one of PUMA's figures stands for another design."""
+    differences = {
+        f"{name}={value}": None
+        for site in sites
+        for name in _PRICED_FIELDS
+        if (value := getattr(site.crossbar, name)) != getattr(Crossbar, name)
+    }
+    if not differences or (fixed[0] != _ENERGY_NJ and fixed[1] != _LATENCY_NS):
+        return ""
+    return (
+        f"The default energy and latency describe PUMA's design, not this one "
+        f"({', '.join(differences)}). Pass `cost=tso.puma.Cost()` for figures that follow it."
+    )
 
 
 def summary(
     model: Any,
     x: Any = None,
     *,
-    energy_nj: float = 43.97,
-    latency_ns: float = 2304.0,
+    energy_nj: float = _ENERGY_NJ,
+    latency_ns: float = _LATENCY_NS,
+    cost: Cost | None = None,
     print_fn: Callable[[str], object] | None = print,
 ) -> Report:
-    """Counts what one example costs on the crossbars.
+    """Counts what one example costs on the crossbars, and what is left digital.
 
     A product is one input vector through one tile of `rows` x `cols` weights, with all its slices
-    and cycles. A layer's tiles work side by side; its vectors, and the layers, take turns. Energy
+    and cycles. A kernel's tiles work side by side; its vectors, and the kernels, take turns. Energy
     and latency are estimates, and leave out the digital layers and all movement of data.
 
     Args:
         model: A model with crossbar layers.
         x: Inputs, of which only the shape matters. Needed if the model does not fix it.
         energy_nj: Of one product. The default is the figure quoted for PUMA's 128 x 128 tile of 16
-            bits, and is not scaled to other designs.
+            bits. It is not scaled to other designs, and the report then says so.
         latency_ns: Of one product; likewise.
-        print_fn: Gets the table. None prints nothing.
+        cost: A `Cost`, in place of those two, for figures that follow each kernel's design.
+        print_fn: Gets the tables. None prints nothing.
 
     Returns:
-        For each layer's name: `arrays`, `use` (the share of their cells that hold weights),
-        `products`, `conversions`, `energy_nj` and `latency_ns`.
+        A dict with, for each kernel's name: `arrays`, `use` (the share of their cells that hold
+        weights), `products`, `conversions`, `energy_nj`, `latency_ns` and, with `cost`, `area_mm2`.
+        Its attribute `multiply_adds` has, for each name, `chip`, `digital_weights` and
+        `digital_activations`. `digital_share` is the share of them all that is left digital, and
+        `digital_weight_share` that of those with a weight. `uncounted` names the layers that run
+        compiled functions, whose products cannot be seen.
 
     Example:
 
@@ -157,35 +204,51 @@ def summary(
     hidden      32  50.0%         2       32,768         87.9         2,304
     Total       32  50.0%         2       32,768         87.9         2,304
     For one example. Energy and latency are estimates: 43.97 nJ and 2,304 ns a product.
+    Left digital: 0.00% of all multiply-adds, and 0.00% of those with a weight.
     """
-    energy_nj = arguments.number("energy_nj", energy_nj, at_least=0)
-    latency_ns = arguments.number("latency_ns", latency_ns, at_least=0)
-    layers = _probe.crossbar_layers(model)
+    fixed = (
+        arguments.number("energy_nj", energy_nj, at_least=0),
+        arguments.number("latency_ns", latency_ns, at_least=0),
+    )
+    if not isinstance(cost, Cost | None):
+        raise TypeError(f"`cost` must be a tso.puma.Cost or None, got {cost!r}.")
+    if cost and fixed != (_ENERGY_NJ, _LATENCY_NS):
+        raise ValueError("Pass either `cost`, or `energy_nj` and `latency_ns`.")
+    sites, tally, size = _probe.sites_in(model), Tally(model), _batch_size(model)
     example = _blank_example(model) if x is None else next(_probe.batches(x, 1))
-    vectors: collections.Counter[Any] = collections.Counter()
+    vectors: collections.Counter[Site] = collections.Counter()
 
-    def visit(layer: Any, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        shape = layer._window.output_shape(images, kernel)
-        vectors[layer] += math.prod(shape[:-1])
-        return tf.ones(shape, images.dtype)
+    def visit(site: Site, operands: Operands) -> tf.Tensor:
+        vectors[site] += math.prod(operands.output_shape[:-1])
+        return tf.ones(operands.output_shape, operands.x.dtype)
 
-    inputs = getattr(model, "inputs", None)
-    size = (inputs and inputs[0].shape[0]) or 1  # A model may fix the size of its batches.
     batch = tf.nest.map_structure(lambda part: tf.concat([part[:1]] * size, 0), example)
-    _probe.run(model, [batch], visit, finite=False)
-    layers = {name: layer for name, layer in layers.items() if layer.built}
-    report = {
-        name: _cost(layer, ceil_div(vectors[layer], size), energy_nj, latency_ns)
-        for name, layer in layers.items()
+    with tally.listening():
+        _probe.run(model, [batch], tally.counting(visit), finite=False)
+    sites = {
+        site: name
+        for site, name in sites.items()  # A table that is only looked up needs no arrays.
+        if vectors[site] or (site.layer.built and not isinstance(site.layer, TiedHeadKind))
     }
+    rows = {name: _row(it, ceil_div(vectors[it], size), cost, fixed) for it, name in sites.items()}
+    report, caveat = tally.report(rows, size), "" if cost else _caveat(sites, fixed)
     if print_fn:
-        total = {key: sum(row[key] for row in report.values()) for key in _COST_COLUMNS}
-        cells = [
-            report[n]["arrays"] * it.crossbar.rows * it.crossbar.cols for n, it in layers.items()
-        ]
-        total["use"] = float(np.average([row["use"] for row in report.values()], weights=cells))
-        print_fn(
-            f"{_table([*report.items(), ('Total', total)], _COST_COLUMNS)}\nFor one example. "
-            f"Energy and latency are estimates: {energy_nj:,g} nJ and {latency_ns:,g} ns a product."
+        columns = {**_COST_COLUMNS, **(_AREA_COLUMN if cost else {})}
+        total = {key: sum(row[key] for row in rows.values()) for key in columns}
+        cells = {
+            n: rows[n]["arrays"] * it.crossbar.rows * it.crossbar.cols for it, n in sites.items()
+        }
+        total["use"] = sum(rows[n]["use"] * cells[n] for n in rows) / max(sum(cells.values()), 1)
+        basis = (
+            "from each design's parts" if cost else "{:,g} nJ and {:,g} ns a product".format(*fixed)
         )
+        lines = [
+            table([*rows.items(), ("Total", total)], columns),
+            f"For one example. Energy and latency are estimates: {basis}.",
+            caveat,
+            report._digital_part(),
+        ]
+        print_fn("\n".join(filter(None, lines)))
+    elif caveat:
+        warnings.warn(caveat, stacklevel=2)
     return report

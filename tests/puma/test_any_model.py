@@ -1,0 +1,308 @@
+"""`convert` on models that are more than a graph of layers, with all that a chip must then do."""
+
+import dataclasses
+import gc
+import weakref
+import zlib
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tf_sparse_optim as tso
+from tests.support import KERAS_3
+from tf_sparse_optim import puma
+from tf_sparse_optim._host.keras_api import raw
+
+keras = tf.keras
+layers = keras.layers
+
+pytestmark = pytest.mark.filterwarnings("ignore:These layers stay digital")
+
+X = np.random.default_rng(0).standard_normal((8, 3, 4), np.float32)
+Y = X[:, 0, :2]
+FINE = puma.Crossbar(adc_bits=None, weight_bits=24, input_bits=24)
+NOISY = puma.Crossbar(weight_bits=5, input_bits=5, device=puma.Device(0.05, seed=3))
+
+
+class Block(layers.Layer):
+    """It creates its layers late, and in each kind of container."""
+
+    def build(self, shape):
+        self.attention = layers.MultiHeadAttention(2, 2, name="attention")
+        self.parts = {"deep": []}
+        self.parts["deep"].append((layers.Dense(4, name="inner"),))
+
+    def call(self, x):
+        return self.parts["deep"][0][0](x + self.attention(x, x))
+
+
+class Network(keras.Model):
+    def __init__(self, units=2, **kwargs):
+        super().__init__(**kwargs)
+        self.blocks = [Block(name="block")]
+        self.again = self.blocks[0]
+        self.rnn = layers.GRU(3, name="rnn")
+        self.head = keras.Sequential([layers.Dense(units, name="head")])
+
+    def call(self, x):
+        return self.head(self.rnn(self.again(self.blocks[0](x))))
+
+
+def network():
+    model = Network()
+    model(X)
+    return model
+
+
+def graph():
+    inputs = keras.Input(X.shape[1:])
+    x = layers.TimeDistributed(layers.Dense(4))(layers.Conv1D(4, 2)(inputs))
+    x = layers.MultiHeadAttention(2, 2)(x, x)
+    return keras.Model(inputs, layers.Bidirectional(layers.LSTM(1))(x))
+
+
+def designs(chip):
+    found = chip._flatten_layers()
+    return [it for layer in found for it in getattr(layer, "crossbars", {}).values()]
+
+
+def test_a_subclassed_model_is_copied_whole():
+    model = network()
+    model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
+    model.fit(X, Y, verbose=0)
+    expected = model(X)
+    chip = puma.convert(model, FINE)
+    assert isinstance(chip, Network) and chip.again is chip.blocks[0] is not model.again
+    assert getattr(chip, "optimizer", None) is None and not chip.metrics
+    assert_allclose(chip(X), expected, atol=1e-5)
+    report = puma.summary(chip, X, cost=puma.Cost(), print_fn=None)
+    attention = {f"block/attention/{it}" for it in ("query", "key", "value", "attention_output")}
+    assert set(report) == {*attention, "block/inner", "rnn/kernel", "rnn/recurrent_kernel", "head"}
+    assert report.digital_weight_share == 0
+    chip.compile("sgd", "mse", run_eagerly=True)
+    assert set(chip.fit(X, Y, verbose=0).history) == {"loss"}
+    assert not np.allclose(chip(X), expected, atol=1e-4)
+    assert_array_equal(model(X), expected)
+    assert not designs(model) and type(model) is Network
+
+
+def test_a_copy_holds_on_to_nothing_of_the_original():
+    model = graph()
+    model.compile("sgd", "mse")
+    chip, expected = puma.convert(model, FINE), model(X)
+    old = [weakref.ref(raw(it)) for it in model.weights]
+    assert not {id(it()) for it in old} & {id(raw(it)) for it in chip.weights}
+    model.set_weights([0 * it for it in model.get_weights()])
+    del model
+    gc.collect()
+    assert_allclose(chip(X), expected, atol=1e-5)
+
+
+class Awkward(keras.Model):
+    """It has no config, and reaches its layers in every way but the plain one."""
+
+    def __init__(self, dense, scale):
+        super().__init__()
+        self.dense, self.scale = dense, scale
+        self.by_closure = lambda x: dense(x) * scale
+        self.by_method = dense.__call__
+        self.by_function = tf.function(lambda x: dense(x))
+
+    @tf.function
+    def traced(self, x):
+        return self.dense(x)
+
+    def call(self, x):
+        return self.by_closure(x) + self.by_method(x) + self.by_function(x) + self.traced(x)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_closures_and_traces_follow_the_layer(in_place):
+    model = Awkward(layers.Dense(2), tf.Variable(2.0))
+    model.dense.build(X.shape)
+    before = model.predict(X, verbose=0)
+    chip = puma.convert(model, NOISY, in_place=in_place)
+    assert (chip is model) == in_place
+    assert_allclose(chip.predict(X, verbose=0), 5 * chip.dense(X), atol=1e-5)
+    assert not np.allclose(chip(X), before, atol=1e-2)
+    chip.scale.assign(7.0)
+    assert_allclose(chip(X), 10 * chip.dense(X), atol=1e-5)
+    assert in_place or np.allclose(model(X), before, atol=1e-6)
+
+
+def test_an_error_leaves_a_model_as_it_was():
+    model = keras.Sequential([keras.Input([2]), layers.Dense(40000), layers.Dense(1)])
+    with pytest.raises(ValueError, match="40000 inputs"):
+        puma.convert(model, dataclasses.replace(FINE, adc_bits=8), in_place=True)
+    assert not designs(model)
+
+
+def test_what_cannot_be_copied_is_converted_in_place():
+    model = network()
+    model.serve = tf.function(lambda x: x).get_concrete_function(X)
+    with pytest.raises(ValueError, match="cannot be copied.*in_place=True"):
+        puma.convert(model)
+    assert len(designs(puma.convert(model, in_place=True))) == 8
+
+
+def test_a_digital_layer_is_unchanged_in_every_way():
+    relu = layers.ReLU(activity_regularizer=keras.regularizers.L1(0.5))
+    dense = layers.Dense(1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(1))
+    model = keras.Sequential([keras.Input([2]), relu, dense])
+    relu.note = ["set by hand"]
+    chip = puma.convert(model)
+    model.set_weights([0 * it for it in model.get_weights()])
+    chip(np.ones((1, 2)))
+    assert sorted(map(float, chip.losses)) == [1, 2]
+    assert chip.layers[0].note == relu.note and chip.layers[0].note is not relu.note
+
+
+def test_a_subclass_of_a_graph_stays_one_only_if_it_computes_or_loads_as_one():
+    class Trained(keras.Model):
+        def __init__(self):
+            inputs = keras.Input([3, 4])
+            super().__init__(inputs, layers.Dense(2)(inputs))
+
+        def train_step(self, data):
+            raise AssertionError
+
+    class Scaled(keras.Sequential):
+        def call(self, inputs):
+            return 10 * super().call(inputs)
+
+    assert not isinstance(puma.convert(Trained()), Trained)
+    scaled = Scaled([keras.Input([3, 4]), layers.Dense(2)])
+    assert_allclose(puma.convert(scaled, FINE)(X), scaled(X), atol=1e-4)
+
+
+def test_the_first_kinds_keep_their_seeds():
+    members = [layers.Conv1D(4, 1, name="new"), layers.Dense(4), layers.GRU(4), layers.Dense(2)]
+    model = keras.Sequential([keras.Input([3, 4]), *members])
+    for chip in (puma.convert(model, NOISY), puma.convert(puma.convert(model), NOISY)):
+        conv, first, rnn, second = chip.layers
+        ordered = [first.crossbar, second.crossbar, conv.crossbar, *rnn.cell.crossbars.values()]
+        assert [it.device.seed for it in ordered] == [zlib.crc32(b"3/%d" % n) for n in range(5)]
+    old = puma.convert(model, NOISY, exclude=["new", rnn.name])
+    assert {*designs(old)} == {first.crossbar, second.crossbar}
+    assert type(old.layers[2]) is layers.GRU
+
+
+def test_names_reach_into_layers():
+    coarse = puma.Crossbar(adc_bits=3)
+    chip = puma.convert(network(), overrides={"block": coarse}, exclude=["block/attention/key", "rnn"])
+    report = puma.validate(chip, X, print_fn=None)
+    assert sorted(it.adc_bits for it in designs(chip)) == [3, 3, 3, 3, 8]
+    assert "block/attention/key" not in report and "block/attention/query" in report
+
+
+@pytest.mark.parametrize(
+    ("make", "file"),
+    [
+        (network, "chip.keras"),
+        (graph, "chip.keras"),
+        pytest.param(graph, "chip.h5", marks=pytest.mark.extended),
+    ],
+)
+def test_a_reloaded_model_is_the_same_chip(make, file, tmp_path):
+    chip = puma.convert(make(), dataclasses.replace(NOISY, device=puma.Device(0.05)))
+    puma.calibrate(chip, X, verbose=False)
+    for _ in range(2):
+        chip.save(tmp_path / file)
+        loaded = keras.models.load_model(tmp_path / file, {"Network": Network})
+        assert_array_equal(loaded(X), chip(X))
+        assert {*designs(loaded)} == {*designs(chip)}
+        chip = loaded
+
+
+def test_a_class_that_is_missing_or_changed_is_named(tmp_path):
+    class Changed(Network):
+        def __init__(self, **kwargs):
+            keras.Model.__init__(self)
+
+        def call(self, x):
+            return x
+
+    chip = puma.convert(network())
+    chip.save(tmp_path / "chip.keras")
+    with pytest.raises(TypeError, match="converted 'Network'"):
+        keras.models.load_model(tmp_path / "chip.keras")
+    with pytest.raises(ValueError, match="on a chip at blocks.0.*no longer"):
+        keras.models.load_model(tmp_path / "chip.keras", {"Network": Changed})(X)
+
+
+def test_weights_go_between_a_model_and_its_chip(tmp_path):
+    model, chip = network(), puma.convert(network(), FINE)
+    model.save_weights(str(tmp_path / "model.weights.h5"))
+    chip.load_weights(str(tmp_path / "model.weights.h5"))
+    assert_allclose(chip(X), model(X), atol=1e-5)
+
+
+def test_a_checkpoint_of_the_copy_holds_the_copys_weights(tmp_path):
+    model = graph()
+    chip = puma.convert(model)
+    chip.set_weights([2 * it for it in chip.get_weights()])
+    file = tf.train.Checkpoint(chip).write(str(tmp_path / "checkpoint"))
+    tf.train.Checkpoint(model).read(file).expect_partial()
+    for found, expected in zip(model.get_weights(), chip.get_weights(), strict=True):
+        assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("make", [network, pytest.param(graph, marks=pytest.mark.extended)])
+def test_an_export_is_the_same_chip_in_stock_ops(make, tmp_path):
+    chip = puma.convert(make(), puma.Crossbar(input_bits=6, weight_bits=6))
+    expected = chip(X)
+    chip.export(str(tmp_path))
+    assert b"TsoCrossbar" not in (tmp_path / "saved_model.pb").read_bytes()
+    exported = tf.saved_model.load(str(tmp_path))
+    assert_allclose(exported.serve(X), expected, atol=1e-6)
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(KERAS_3, reason="Only Keras 2 loads a SavedModel as a Keras model.")
+def test_a_saved_model_of_keras_2(tmp_path):
+    model = graph()
+    model.save(str(tmp_path / "float"))
+    chip = puma.convert(keras.models.load_model(str(tmp_path / "float")), NOISY)
+    assert_array_equal(chip(X), puma.convert(model, NOISY)(X))
+    chip.save(str(tmp_path / "chip"))
+    assert_array_equal(keras.models.load_model(str(tmp_path / "chip"))(X), chip(X))
+
+
+@pytest.mark.parametrize(
+    "mode",
+    ["sliced", *(pytest.param(it, marks=pytest.mark.extended) for it in ("xla", "mixed", "mirrored"))],
+)
+def test_every_kernel_learns(mode, request):
+    keras.mixed_precision.set_global_policy("mixed_float16" if mode == "mixed" else "float32")
+    model = graph()
+    strategy = request.getfixturevalue("strategy") if mode == "mirrored" else None
+    with (strategy or tf.distribute.get_strategy()).scope():
+        chip, optimizer = puma.convert(model), tso.optimizers.SparseAdam(0.02)
+        optimizer = puma.SlicedTraining(optimizer, seed=0) if mode == "sliced" else optimizer
+        chip.compile(optimizer, "mse", jit_compile=mode == "xla", run_eagerly=False)
+    losses = chip.fit(X, np.tanh(Y) / 2, epochs=25, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] / 2
+    kernels = [(new, old) for new, old in zip(chip.weights, model.weights) if "kernel" in old.name]
+    assert len(kernels) == 10
+    for new, old in kernels:
+        assert not np.allclose(new.numpy(), old.numpy(), atol=1e-3)
+        if mode == "sliced":
+            assert_array_equal(optimizer.sliced_weights(new).read(), new.numpy())
+
+
+@pytest.mark.parametrize("tables_first", [False, True])
+def test_exact_tables_train_beside_the_chip(tables_first):
+    table = layers.Embedding(9, 4)
+    model = keras.Sequential([keras.Input([3], dtype="int32"), table, layers.SimpleRNN(2)])
+    chip = puma.convert(tso.tables.convert(model) if tables_first else model, FINE)
+    ids = np.random.default_rng(0).integers(0, 9, (8, 3))
+    for it in (tso.tables.convert(model), chip if tables_first else tso.tables.convert(chip)):
+        it.compile(tso.optimizers.SparseAdam(0.05, exact=True), "mse", run_eagerly=True)
+        it.fit(ids, Y, 2, shuffle=False, verbose=0)
+    assert_allclose(chip(ids), model(ids), atol=1e-3)
+    grown = tso.tables.resize(chip, {table.name: 12})
+    assert_array_equal(grown(ids), chip(ids))
+    with pytest.raises(ValueError, match="cannot express"):
+        tso.tables.to_stock(chip)

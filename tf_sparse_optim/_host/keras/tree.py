@@ -1,0 +1,80 @@
+"""The layers in a layer, each with a path that is the same after saving and loading."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_optim._host.keras.cloning import has_graph
+from tf_sparse_optim._host.keras_api import keras
+
+# Names of attributes, keys and indices. A layer's own name will not do, as most are generated.
+Path = tuple[str | int, ...]
+
+# Private: where Keras and TensorFlow list a layer's parts a second time.
+_BOOKKEEPING = ("_layers", "_functional", "_compiled_trainable_state", "_layer_call_argspecs")
+
+
+def set_untracked(layer: Any, name: str, value: Any) -> None:
+    """Keras would wrap a container, and refuses new state in a built layer."""
+    if name == "__class__":  # A class may hide it behind a property.
+        vars(object)[name].__set__(layer, value)
+    else:
+        object.__setattr__(layer, name, value)
+
+
+def _is_part(value: Any) -> bool:
+    others = keras.metrics.Metric | keras.layers.InputLayer
+    return isinstance(value, keras.layers.Layer) and not isinstance(value, others)
+
+
+def _within(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if _is_part(value):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _within(item, (*path, str(key)))
+    elif isinstance(value, list | tuple) and value and not isinstance(value[0], str | float):
+        for index, item in enumerate(value):
+            yield from _within(item, (*path, index))
+
+
+def children(layer: Any) -> list[tuple[Path, Any]]:
+    """The layers that a layer holds itself, each once."""
+    found = [*_within([*filter(_is_part, layer.layers)], ("layers",))] if has_graph(layer) else []
+    for name, value in list(vars(layer).items()):
+        if name not in _BOOKKEEPING and not name.startswith("_self_"):
+            found += _within(value, (name,))
+    # Private: those that Keras tracks under no attribute, or inside a `tf.Module`.
+    tracked = layer._flatten_layers(include_self=False, recursive=False)
+    found += _within([*filter(_is_part, tracked)], ("tracked",))
+    first: dict[int, tuple[Path, Any]] = {}
+    for path, child in found:
+        first.setdefault(id(child), (path, child))
+    return list(first.values())
+
+
+def walk(root: Any) -> Iterator[tuple[Path, Any]]:
+    """The layer and all that it holds, each once, a layer before its parts."""
+    waiting: list[tuple[Path, Any]] = [((), root)]
+    seen = set()
+    while waiting:
+        path, layer = waiting.pop()
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            yield path, layer
+            waiting += [(path + step, child) for step, child in reversed(children(layer))]
+
+
+def forget_traces(root: Any) -> None:
+    """Makes Keras, and the layers' own `tf.function`s, trace the changed layers anew."""
+    for _, layer in walk(root):
+        if isinstance(layer, keras.Model):
+            layer.train_function = layer.test_function = layer.predict_function = None
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, tf.types.experimental.GenericFunction):
+                set_untracked(layer, name, value._clone(value.python_function))  # Private.
+        for cls in type(layer).__mro__:
+            for value in vars(cls).values():
+                if isinstance(value, tf.types.experimental.GenericFunction):
+                    value._descriptor_cache.pop(layer, None)  # Private: a method's traces.

@@ -1,0 +1,76 @@
+"""Recurrent cells. All gates of a kernel lie side by side, so a step is two products."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_sparse_optim._host.keras.products import dropped_out
+from tf_sparse_optim.puma._layers.base import CrossbarLayer, Matrices
+
+
+class _Cell(CrossbarLayer):
+    def _site_names(self) -> tuple[str, ...]:
+        return ("kernel", "recurrent_kernel")
+
+    def _gates(self, name: str, inputs: list[tf.Tensor], kernel: Any) -> tf.Tensor:
+        """From one input, or one for each gate where dropout gives each a mask of its own."""
+        products = [self._matmul(name, x, kernel) for x in inputs]
+        if len(products) == 1:
+            return products[0]
+        parts = [tf.split(whole, len(inputs), -1)[gate] for gate, whole in enumerate(products)]
+        return tf.concat(parts, -1)
+
+    def _summed(self, inputs: Any, state: Any, training: Any, gates: int) -> tf.Tensor:
+        xs, hs = dropped_out(self, inputs, state, training, gates)
+        from_inputs = self._gates("kernel", xs, self.kernel)
+        from_state = self._gates("recurrent_kernel", hs, self.recurrent_kernel)
+        return self._biased(from_inputs + from_state, self.bias)
+
+
+class SimpleCellKind(_Cell):
+    def call(self, sequence: Any, states: Any, training: Any = False) -> tuple[tf.Tensor, Any]:
+        h = self._activated(self._summed(sequence, tf.nest.flatten(states)[0], training, 1))
+        return h, [h] if tf.nest.is_nested(states) else h
+
+
+class LSTMCellKind(_Cell):
+    def call(self, inputs: Any, states: Any, training: Any = False) -> tuple[tf.Tensor, Any]:
+        admit, keep, fresh, show = tf.split(self._summed(inputs, states[0], training, 4), 4, -1)
+        gate = self.recurrent_activation
+        carry = gate(keep) * states[1] + gate(admit) * self.activation(fresh)
+        h = gate(show) * self.activation(carry)
+        return h, [h, carry]
+
+
+class GRUCellKind(_Cell):
+    """Without `reset_after` the candidate's columns get another input, and so their own arrays."""
+
+    def _site_names(self) -> tuple[str, ...]:
+        return super()._site_names() + (() if self.reset_after else ("candidate_kernel",))
+
+    def _matrices(self, site: str) -> Matrices:
+        if self.reset_after or site == "kernel":
+            return super()._matrices(site)
+        return Matrices(1, self.units, self.units * (1 if site == "candidate_kernel" else 2))
+
+    def call(self, inputs: Any, states: Any, training: Any = False) -> tuple[tf.Tensor, Any]:
+        state, gate = tf.nest.flatten(states)[0], self.recurrent_activation
+        xs, hs = dropped_out(self, inputs, state, training, 3)
+        biases = [self.bias, None]
+        if self.reset_after and self.use_bias:
+            biases = tf.unstack(self._operand(self.bias))
+        given = tf.split(self._biased(self._gates("kernel", xs, self.kernel), biases[0]), 3, -1)
+        kernel, split = self._operand(self.recurrent_kernel), 2 * self.units
+        if self.reset_after:
+            held = self._biased(self._gates("recurrent_kernel", hs, kernel), biases[1])
+        else:
+            held = self._biased(self._gates("recurrent_kernel", hs[:2], kernel[:, :split]), None)
+        keep = gate(given[0] + held[:, : self.units])
+        reset = gate(given[1] + held[:, self.units : split])
+        if self.reset_after:
+            recalled = reset * held[:, split:]
+        else:
+            recalled = self._matmul("candidate_kernel", reset * hs[-1], kernel[:, split:])
+        fresh = self.activation(given[2] + self._biased(recalled, None))
+        h = keep * state + (1 - keep) * fresh
+        return h, [h] if tf.nest.is_nested(states) else h
