@@ -84,3 +84,21 @@ def test_what_passes_unchanged():
 def test_bad_arguments(name):
     with pytest.raises(ValueError, match=name):
         WriteNoise(**{name: -1})
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: stock.Adam(), "Under Adam it"),
+        (lambda: tso.optimizers.SparseSGD(0.1, 0.9), "SparseSGD with `momentum`"),
+        (lambda: stock.SGD(0.1, clipvalue=1.0), "SGD with `clipvalue`"),
+        (lambda: stock.SGD(0.1), None),
+        (lambda: tso.optimizers.SparseSGD(0.1), None),
+    ],
+)
+def test_it_warns_once_unless_the_optimizer_is_plain_sgd(make, named, recwarn):
+    weights, noise, optimizer = variable(TABLE), WriteNoise(), make()
+    for _ in range(2):
+        noise.apply([tf.constant(TABLE)], [weights], optimizer)
+    heard = [str(it.message) for it in recwarn if "only under plain SGD" in str(it.message)]
+    assert [named in message for message in heard] == [True] * bool(named)

@@ -1,6 +1,8 @@
 """Imperfect writes, as a change of the gradients."""
 
 import dataclasses
+import warnings
+import weakref
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,29 @@ import tensorflow as tf
 from tf_sparse_optim._host.arguments import number, optional
 from tf_sparse_optim._host.distribute.variables import beside, copies, key_of, local, on_server
 from tf_sparse_optim._host.keras import stock
-from tf_sparse_optim._host.keras_api import raw
+from tf_sparse_optim._host.keras_api import KERAS_3, Optimizer, keras, raw
 from tf_sparse_optim.callbacks._gradient_callback import GradientCallback, Occasion
 from tf_sparse_optim.ops._rows import Rows, assign, end_sparse_access, increase, read
+from tf_sparse_optim.optimizers._rules.sgd import SparseSGD
 from tf_sparse_optim.optimizers._step.gradient import Gradient
 from tf_sparse_optim.puma._training.slice_bank import largest_magnitude
 from tf_sparse_optim.puma._training.write import WriteModel
 
 _LOGS = ("grad_diff_mean", "grad_ideal_norm_mean", "weight_range_mean")
 _UNKNOWN = -1
+_SGD = (SparseSGD, keras.optimizers.SGD, *([] if KERAS_3 else [keras.optimizers.legacy.SGD]))
+# Each stands between the changed gradient and the write.
+_NOT_PLAIN = ("momentum", "clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps")
+
+
+def _unless_plain_sgd(optimizer: Optimizer) -> str | None:
+    """What the optimizer is instead."""
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, _SGD):
+        return name
+    with tf.init_scope():  # A setting may be a variable.
+        config = optimizer.get_config()
+    return next((f"{name} with `{option}`" for option in _NOT_PLAIN if config.get(option)), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +48,10 @@ class WriteNoise(GradientCallback):
     """Changes gradients as an imperfect device would change the writes (see `puma.WriteModel`).
 
     A gradient `g` becomes `-write.apply(w, -lr * g, -r, r) / lr`, and stays `g` at `lr = 0`. Under
-    plain SGD that is exactly the imperfect write. For the write that follows any other rule, use
-    `puma.SlicedTraining(write=...)`. It works where `GradientNoise` does, and as that does: on the
-    distinct touched rows of a sparse gradient, and with nothing left behind after the fit.
+    plain SGD that is exactly the imperfect write. Under any other rule it warns: for the write that
+    follows those, use `puma.SlicedTraining(write=...)`. It works where `GradientNoise` does, and as
+    that does: on the distinct touched rows of a sparse gradient, and with nothing left behind after
+    the fit.
 
     It logs three means over an epoch's steps and variables: `grad_diff_mean` of
     `abs(g - g') / (2 * r)`, `grad_ideal_norm_mean` of `abs(g) / (2 * r)`, and `weight_range_mean`
@@ -67,6 +84,17 @@ class WriteNoise(GradientCallback):
         self.sigma, self.alpha = write.sigma, write.alpha
         self.weight_range = optional(number, "weight_range", weight_range, above=0, at_most=1e30)
         self._records: dict[str, _Record] = {}
+        self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def _check(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._checked and (instead := _unless_plain_sgd(optimizer)):
+            warnings.warn(
+                f"WriteNoise models a write only under plain SGD. Under {instead} it distorts the "
+                "gradient, and the write itself is perfect. Wrap the optimizer in "
+                "tso.puma.SlicedTraining(write=tso.puma.WriteModel(...)) instead.",
+                stacklevel=2,
+            )
+        self._checked.add(optimizer)
 
     def _record(self, variable: Any) -> _Record:
         def create(values: Any) -> tf.Variable:
@@ -93,6 +121,7 @@ class WriteNoise(GradientCallback):
         return tf.where(peak > 0, 2 * peak, 1)
 
     def _changed(self, gradient: Gradient, occasion: Occasion) -> tf.Tensor:
+        self._check(occasion.optimizer)
         g, rows = gradient.values, gradient.rows
         with tf.control_dependencies([g]):  # Or the gather would make the lookup copy its table.
             limit = tf.cast(self._limit(gradient), g.dtype)

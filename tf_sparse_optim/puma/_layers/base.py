@@ -116,7 +116,8 @@ class CrossbarLayer(keras.layers.Layer):
         if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
             raise TypeError(f"`{self.name}` takes dense tensors, got a {type(value).__name__}.")
         dtype = tf.float64 if self.compute_dtype == "float64" else tf.float32
-        return tf.cast(tf.convert_to_tensor(current(value)), dtype)
+        held = current(value)  # None while Keras 3 builds a model by tracing it.
+        return tf.cast(tf.convert_to_tensor(value if held is None else held), dtype)
 
     @tf.autograph.experimental.do_not_convert
     def _multiply(self, name: str, operands: Operands) -> tf.Tensor:

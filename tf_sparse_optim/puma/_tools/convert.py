@@ -155,9 +155,9 @@ def convert(
         in_place: Change `model` itself, for one that cannot be copied or is too big to.
 
     Returns:
-        The copy, not compiled; or with `in_place`, the model. The copy of a subclass of a
-        Sequential or Functional model is a plain one, without its `train_step`, unless the class is
-        registered with Keras or has a `call` of its own.
+        The copy, not compiled; or with `in_place`, the model. A subclass of a Sequential or
+        Functional model that has no `call` of its own, and is not registered with Keras, comes back
+        as from `keras.models.clone_model`: most often plain, without its `train_step`.
 
     Example:
 
