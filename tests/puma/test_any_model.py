@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tf_sparse_optim as tso
 from tests.support import KERAS_3
 from tf_sparse_optim import puma
-from tf_sparse_optim._host.keras_api import raw
+from tf_sparse_optim._host.keras_api import PACKAGE, raw
 
 keras = tf.keras
 layers = keras.layers
@@ -27,15 +27,15 @@ NOISY = puma.Crossbar(weight_bits=5, input_bits=5, device=puma.Device(0.05, seed
 
 
 class Block(layers.Layer):
-    """It creates its layers late, and in each kind of container."""
+    """It creates its layers late, and puts one in a container that it already holds."""
 
     def build(self, shape):
         self.attention = layers.MultiHeadAttention(2, 2, name="attention")
-        self.parts = {"deep": []}
-        self.parts["deep"].append((layers.Dense(4, name="inner"),))
+        self.parts = {}
+        self.parts["inner"] = layers.Dense(4, name="inner")
 
     def call(self, x):
-        return self.parts["deep"][0][0](x + self.attention(x, x))
+        return self.parts["inner"](x + self.attention(x, x))
 
 
 class Network(keras.Model):
@@ -132,6 +132,23 @@ def test_closures_and_traces_follow_the_layer(in_place):
     assert in_place or np.allclose(model(X), before, atol=1e-6)
 
 
+def test_layers_in_nested_containers():
+    class Nested(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = {"deep": [(layers.Dense(4), {3: layers.Dense(2)})]}
+
+        def call(self, x):
+            first, more = self.parts["deep"][0]
+            return more[3](first(x))
+
+    expected = (model := Nested())(X)
+    chip = puma.convert(model, FINE)
+    assert len(designs(chip)) == 2 and not designs(model)
+    model.set_weights([0 * it for it in model.get_weights()])
+    assert_allclose(chip(X), expected, atol=1e-5)
+
+
 def test_an_error_leaves_a_model_as_it_was():
     model = keras.Sequential([keras.Input([2]), layers.Dense(40000), layers.Dense(1)])
     with pytest.raises(ValueError, match="40000 inputs"):
@@ -149,7 +166,9 @@ def test_what_cannot_be_copied_is_converted_in_place():
 
 def test_a_digital_layer_is_unchanged_in_every_way():
     relu = layers.ReLU(activity_regularizer=keras.regularizers.L1(0.5))
-    dense = layers.Dense(1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(1))
+    dense = layers.Dense(
+        1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(1.0)
+    )
     model = keras.Sequential([keras.Input([2]), relu, dense])
     relu.note = ["set by hand"]
     chip = puma.convert(model)
@@ -172,7 +191,8 @@ def test_a_subclass_of_a_graph_stays_one_only_if_it_computes_or_loads_as_one():
         def call(self, inputs):
             return 10 * super().call(inputs)
 
-    assert not isinstance(puma.convert(Trained()), Trained)
+    chip = puma.convert(Trained())
+    assert isinstance(chip, Trained) == PACKAGE.__version__.startswith("3.3.") and designs(chip)
     scaled = Scaled([keras.Input([3, 4]), layers.Dense(2)])
     assert_allclose(puma.convert(scaled, FINE)(X), scaled(X), atol=1e-4)
 
@@ -191,7 +211,9 @@ def test_the_first_kinds_keep_their_seeds():
 
 def test_names_reach_into_layers():
     coarse = puma.Crossbar(adc_bits=3)
-    chip = puma.convert(network(), overrides={"block": coarse}, exclude=["block/attention/key", "rnn"])
+    chip = puma.convert(
+        network(), overrides={"block": coarse}, exclude=["block/attention/key", "rnn"]
+    )
     report = puma.validate(chip, X, print_fn=None)
     assert sorted(it.adc_bits for it in designs(chip)) == [3, 3, 3, 3, 8]
     assert "block/attention/key" not in report and "block/attention/query" in report
@@ -272,7 +294,10 @@ def test_a_saved_model_of_keras_2(tmp_path):
 
 @pytest.mark.parametrize(
     "mode",
-    ["sliced", *(pytest.param(it, marks=pytest.mark.extended) for it in ("xla", "mixed", "mirrored"))],
+    [
+        "sliced",
+        *(pytest.param(it, marks=pytest.mark.extended) for it in ("xla", "mixed", "mirrored")),
+    ],
 )
 def test_every_kernel_learns(mode, request):
     keras.mixed_precision.set_global_policy("mixed_float16" if mode == "mixed" else "float32")

@@ -224,7 +224,9 @@ def test_channels_first(name):
     x, cls = normal(2, *[3] * int(name.split("D")[0][-1]), 4), getattr(layers, name)
     swapped = np.moveaxis(x, -1, 1)
     last = puma.convert(model_of(cls(5, 2), x.shape[1:]), CLIPPING)
-    first = keras.Sequential([keras.Input(swapped.shape[1:]), cls(5, 2, data_format="channels_first")])
+    first = keras.Sequential(
+        [keras.Input(swapped.shape[1:]), cls(5, 2, data_format="channels_first")]
+    )
     first.set_weights(last.get_weights())
     assert_array_equal(puma.convert(first, CLIPPING)(swapped), np.moveaxis(last(x), -1, 1))
 
@@ -238,7 +240,9 @@ def test_dropout_and_masks_in_a_cell(name):
     assert_allclose(chip(x), model(x), atol=1e-5)
     assert np.abs(chip(x, training=True) - chip(x)).mean() > 0.02
     if KERAS_3:  # The state of its random numbers is a variable, which was copied.
-        assert_allclose(puma.convert(model, FINE)(x, training=True), model(x, training=True), atol=1e-5)
+        assert_allclose(
+            puma.convert(model, FINE)(x, training=True), model(x, training=True), atol=1e-5
+        )
 
 
 @pytest.mark.skipif(not hasattr(layers, "ReversibleEmbedding"), reason="This Keras has none.")

@@ -36,7 +36,9 @@ class OwnHead(layers.Layer):
         self.table = table
 
     def call(self, x):
-        return tf.einsum("btd,dv->btv", x, tf.transpose(tf.convert_to_tensor(self.table.embeddings)))
+        return tf.einsum(
+            "btd,dv->btv", x, tf.transpose(tf.convert_to_tensor(self.table.embeddings))
+        )
 
 
 @pytest.mark.parametrize("tool", [puma.summary, puma.validate])

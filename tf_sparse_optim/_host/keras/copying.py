@@ -302,10 +302,12 @@ _MADE_WHOLE = (_FUNCTION, weakref.ref, types.MethodType, functools.partial)
 
 
 def _is_owned(value: Any) -> bool:
-    """Whether it is a container, or Keras's or TensorFlow's wrapper of one, that may be changed."""
+    """Whether it is a container, or Keras's or TensorFlow's wrapper of one. A tuple may hold ids."""
     wrappers = collections.abc.MutableSequence | collections.abc.MutableMapping
-    return isinstance(value, _CONTAINERS) or (
-        isinstance(value, wrappers) and type(value).__module__.startswith("tensorflow.")
+    return (
+        isinstance(value, _CONTAINERS)
+        or value.__class__ is tuple
+        or (isinstance(value, wrappers) and type(value).__module__.startswith("tensorflow."))
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from tf_sparse_optim._host.keras.cloning import is_graph, is_stock
 from tf_sparse_optim._host.keras.products import step_through_cell
 from tf_sparse_optim._host.keras.tree import Path, children, set_untracked, walk
-from tf_sparse_optim._host.keras_api import keras, register
+from tf_sparse_optim._host.keras_api import KERAS_3, keras, register
 from tf_sparse_optim.puma._crossbar.config import Crossbar
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Placement, Site, sites_of
 from tf_sparse_optim.puma._layers.kinds import kind_of, stock_base
@@ -64,6 +64,11 @@ class Converted:
         ]
         _hand_out(layer, entries)
         return layer
+
+    def get_build_config(self) -> Any:
+        """Keras 2 ignores that of a stock layer, and TimeDistributed's is wrong."""
+        is_ignored = not KERAS_3 and is_stock(original_class(self))
+        return None if is_ignored else super().get_build_config()  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -1,5 +1,6 @@
 """Moves a Keras model onto crossbars."""
 
+import contextlib
 import dataclasses
 import warnings
 import zlib
@@ -112,18 +113,17 @@ def _copy(model: Any) -> Any:
     for _, layer in walk(copy):
         if isinstance(layer, TableLayer):
             layer._expect_lookups()
-    return _loadable(copy)
+    return _loadable(copy, {})
 
 
-def _loadable(layer: Any, done: dict[Any, Any] | None = None) -> Any:
+def _loadable(layer: Any, done: dict[Any, Any]) -> Any:
     """With plain graphs in place of subclasses of them that Keras could not load."""
-    done = {} if done is None else done
     if layer not in done:
+        done[layer] = layer
         graphs = [layer, *cloning.members(layer)] if cloning.is_graph(layer) else []
-        is_known = all(cloning.is_known(it) for it in graphs if cloning.is_graph(it))
-        done[layer] = (
-            layer if is_known else cloning.clone_graph(layer, lambda it: _loadable(it, done))
-        )
+        if not all(cloning.is_known(it) for it in graphs if cloning.is_graph(it)):
+            with contextlib.suppress(TypeError):  # Keras 3.3 calls the subclass's own constructor.
+                done[layer] = cloning.clone_graph(layer, lambda it: _loadable(it, done))
     return done[layer]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
+from tf_sparse_optim._host.keras_api import keras
 from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, ceil_div
 from tf_sparse_optim.puma._layers.base import Operands, Site
 from tf_sparse_optim.puma._layers.dense import TiedHeadKind
@@ -116,8 +117,9 @@ def _blank_example(model: Any) -> Any:
     inputs = getattr(model, "inputs", None)
     if not inputs or any(size is None for part in inputs for size in part.shape[1:]):
         raise ValueError("The cost depends on the input's shape, which is not fixed. Pass `x`.")
-    # A Sequential that was never called has `inputs`, but in Keras 3 no `input`.
-    structure = getattr(model, "input", inputs[0])
+    structure = (
+        inputs[0] if isinstance(model, keras.Sequential) and len(inputs) == 1 else model.input
+    )
     return tf.nest.map_structure(lambda part: tf.zeros([1, *part.shape[1:]], part.dtype), structure)
 
 
