@@ -34,8 +34,11 @@ _INSTALLS = {
         + ([] if _IS_ARM else ["tensorflow-addons==0.23.*"])
     ],
     "torch": [["torch==2.13.0", "numpy"], ["--no-deps", "fbgemm-gpu-cpu==1.8.0"]],
-    # keras-hub 0.32 does not import with Keras 3.16, and holds TensorFlow back through its text ops.
-    "hub": [["keras-hub==0.32.0", "keras==3.15.*", "huggingface_hub", "safetensors", "matplotlib"]],
+    # keras-hub 0.32 works with neither Keras 3.16 nor tokenizers 1.
+    "hub": [
+        ["keras-hub==0.32.0", "keras==3.15.*", "tokenizers<1", "huggingface_hub", "safetensors"],
+        ["matplotlib"],
+    ],
     **{
         name: [[f"{'tensorflow' if _IS_ARM else wheel}=={version}", f"keras=={keras}", *_TESTING]]
         for name, (wheel, version, keras) in _RELEASES.items()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import pickle
 import weakref
 import zlib
 
@@ -149,6 +150,16 @@ def test_layers_in_nested_containers():
     assert_allclose(chip(X), expected, atol=1e-5)
 
 
+def test_a_call_that_is_set_on_a_layer_never_hides_the_chip():
+    same, other = layers.Dense(4, name="same"), layers.Dense(2, name="other")
+    model = keras.Sequential([keras.Input([3, 4]), same, other])
+    same.call = same.call  # As Keras 2 leaves it after writing a SavedModel.
+    other.call = lambda inputs, **_: inputs[..., :2]
+    with pytest.warns(UserWarning, match=r"stay digital: other \(Dense\)"):
+        chip = puma.convert(model, NOISY)
+    assert not np.allclose(chip(X), model(X), atol=1e-2)
+
+
 def test_an_error_leaves_a_model_as_it_was():
     model = keras.Sequential([keras.Input([2]), layers.Dense(40000), layers.Dense(1)])
     with pytest.raises(ValueError, match="40000 inputs"):
@@ -236,6 +247,13 @@ def test_a_reloaded_model_is_the_same_chip(make, file, tmp_path):
         assert_array_equal(loaded(X), chip(X))
         assert {*designs(loaded)} == {*designs(chip)}
         chip = loaded
+
+
+@pytest.mark.extended
+def test_a_chip_can_be_pickled():
+    chip = puma.convert(network(), NOISY)
+    with keras.utils.custom_object_scope({"Network": Network}):
+        assert_array_equal(pickle.loads(pickle.dumps(chip))(X), chip(X))
 
 
 def test_a_class_that_is_missing_or_changed_is_named(tmp_path):

@@ -99,6 +99,18 @@ def each_frame(x, weights, layer):
     return simply(reference.conv)(x.reshape(4, 5, 3), weights, layer.layer).reshape(2, 2, 3, 2)
 
 
+def conv_lstm(x, weights, layer):
+    first, second = layer.cell.crossbars.values()
+    h = c = np.zeros((2, 2, 3), np.float32)
+    for step in x.swapaxes(0, 1):
+        given = reference.conv(step, weights[0], first, strides=2).astype(np.float32)
+        held = reference.conv(h, weights[1], second, padding="same").astype(np.float32)
+        i, f, g, o = np.split(clamp(given + held + weights[2]), 4, -1)
+        c = f * c + i * g
+        h = o * clamp(c)
+    return h
+
+
 conv, depthwise, transposed = reference.conv, reference.depthwise, reference.transposed
 # How to make the layer, the shape of an example, and the oracle.
 KINDS = {
@@ -121,6 +133,11 @@ KINDS = {
     "LSTM": recurrent("LSTM"),
     "GRU": recurrent("GRU"),
     "GRU reset before": recurrent("GRU", reset_after=False),
+    "ConvLSTM": (
+        lambda: layers.ConvLSTM1D(3, 3, 2, activation=clamp, recurrent_activation=clamp),
+        (2, 5, 4),
+        conv_lstm,
+    ),
     "Bidirectional": (lambda: layers.Bidirectional(layers.SimpleRNN(6, clamp)), (3, 7), both_ways),
     "TimeDistributed": (lambda: layers.TimeDistributed(layers.Conv1D(2, 3)), (2, 5, 3), each_frame),
 }
@@ -198,7 +215,7 @@ def test_a_fine_chip_has_the_stock_outputs_and_gradients(kind):
     chip = puma.convert(model, FINE)
     for ours, stock in zip(*(outputs_and_gradients(it, x) for it in (chip, model)), strict=True):
         assert_allclose(ours, stock, atol=1e-4)
-    assert puma.summary(chip, print_fn=None).digital_share == 0
+    assert puma.summary(chip, print_fn=None).digital_weight_share == 0
 
 
 @pytest.mark.sampled
@@ -259,6 +276,36 @@ def test_a_tied_head(path, options, tmp_path):
     assert len(chip.weights) == len(weights)
     chip.save(tmp_path / "chip.keras")
     assert_array_equal(keras.models.load_model(tmp_path / "chip.keras")(x), chip(x))
+
+
+class TiedHead(layers.Dense):
+    """As the manual has it."""
+
+    def __init__(self, table):
+        super().__init__(table.input_dim, use_bias=False)
+        self.table = table
+
+    def build(self, shape):
+        self.bias, self.built = None, True
+
+    @property
+    def kernel(self):
+        return tf.transpose(tf.convert_to_tensor(self.table.embeddings))
+
+
+def test_a_head_tied_by_hand(path):
+    table, ids = layers.Embedding(9, 7), keras.Input([3], dtype="int32")
+    model, x = keras.Model(ids, TiedHead(table)(table(ids))), np.array([[0, 8, 2], [3, 3, 1]])
+    (rows,) = puma.convert(model).get_weights()
+    expected = reference.dense(rows[x], rows.T, CLIPPING)
+    assert_array_equal(puma.convert(model, CLIPPING)(x), expected.astype(np.float32))
+
+    def gradient(it):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(it(x) * normal(2, 3, 9))
+        return tf.convert_to_tensor(tape.gradient(loss, it.trainable_weights)[0])
+
+    assert_allclose(gradient(puma.convert(model, FINE)), gradient(model), atol=1e-5)
 
 
 class Standardized(layers.Conv2D):

@@ -18,6 +18,12 @@ def calls_convolution_op(call: Callable[..., Any]) -> bool:
     return "convolution_op" in call.__code__.co_names
 
 
+def has_patched_call(layer: Any) -> bool:
+    """Saving in Keras 2 also leaves a `call` on each layer, but that is the class's own."""
+    own = vars(layer).get("call")
+    return own is not None and getattr(own, "__func__", None) is not type(layer).call
+
+
 def step_through_cell(layer: Any) -> None:
     """LSTM and GRU would hand their cell's weights to a fused kernel, and never call the cell."""
     for switch in ("use_cudnn", "_could_use_gpu_kernel"):  # Private, in Keras 2.
@@ -26,20 +32,17 @@ def step_through_cell(layer: Any) -> None:
 
 
 def _masked(cell: Any, kind: str, x: tf.Tensor, training: Any, gates: int) -> list[tf.Tensor]:
-    if not getattr(cell, kind) or (KERAS_3 and not training):
+    if not getattr(cell, kind) or not (tf.is_tensor(training) or training):
         return [x]
     if KERAS_3:
         masks = getattr(cell, f"get_{kind}_mask")(x)
     else:
         masks = getattr(cell, f"get_{kind}_mask_for_cell")(x, training, count=gates)
-    masks = tf.nest.flatten(masks)
-    # Outside training Keras 2's masks are all ones.
-    is_shared = getattr(cell, "implementation", 2) != 1 or (
-        not tf.is_tensor(training) and not training
-    )
-    return [x * mask for mask in masks[: 1 if is_shared else None]]
+    is_shared = getattr(cell, "implementation", 1) != 1
+    return [x * mask for mask in tf.nest.flatten(masks)[: 1 if is_shared else None]]
 
 
+@tf.autograph.experimental.do_not_convert
 def dropped_out(
     cell: Any, inputs: tf.Tensor, state: tf.Tensor, training: Any, gates: int
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:

@@ -111,6 +111,7 @@ class CrossbarLayer(keras.layers.Layer):
     def enable_lora(self, *args: Any, **kwargs: Any) -> None:
         refuse("LoRA")
 
+    @tf.autograph.experimental.do_not_convert
     def _operand(self, value: Any) -> tf.Tensor:
         """An input or a weight. Mixed precision does not shorten the weights first."""
         if isinstance(value, tf.SparseTensor | tf.RaggedTensor):

@@ -11,6 +11,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import tensorflow as tf
+
 from tf_sparse_optim._host.keras.cloning import is_graph, is_stock
 from tf_sparse_optim._host.keras.products import step_through_cell
 from tf_sparse_optim._host.keras.tree import Path, children, set_untracked, walk
@@ -70,6 +72,12 @@ class Converted:
         is_ignored = not KERAS_3 and is_stock(original_class(self))
         return None if is_ignored else super().get_build_config()  # type: ignore[misc]
 
+    def __reduce__(self) -> Any:
+        """Keras 3 unpickles by a class method, and this class has no name to be found by."""
+        load, *rest = super().__reduce__()
+        is_ours = getattr(load, "__self__", None) is type(self)
+        return getattr(keras.Model, load.__name__) if is_ours else load, *rest  # type: ignore[union-attr]
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if self._awaited and not isinstance(value, bool):
@@ -122,6 +130,7 @@ def _become(layer: Any, cls: type) -> None:
 def put_on_chip(layer: Any) -> None:
     """Gives a layer that has a kind its class. Its sites must then be placed."""
     if not isinstance(layer, CrossbarLayer):
+        vars(layer).pop("call", None)  # It would hide the new one.
         original = original_class(layer)
         _become(layer, PUBLIC.get(original) or _subclass(original, kind_of(layer)))
 
@@ -161,6 +170,7 @@ def _as_originals(root: Any) -> Iterator[None]:
             set_untracked(layer, "__class__", cls)
 
 
+@tf.autograph.experimental.do_not_convert
 def _hand_out(layer: Any, entries: list[Entry]) -> None:
     """Takes each entry down its path, as far as the layers exist. There it waits for the rest."""
     entries = [*getattr(layer, "_awaited", ()), *entries]

@@ -20,7 +20,7 @@ def _padded(x: tf.Tensor, pads: list[list[Any]]) -> tf.Tensor:
     return tf.pad(x, [[0, 0], *pads, [0, 0]])
 
 
-class _Sliding(CrossbarLayer):
+class Sliding(CrossbarLayer):
     """Inside, channels are last, and a sequence is an image of one line."""
 
     def _window(self, groups: int = 1) -> Window:
@@ -47,9 +47,11 @@ class _Sliding(CrossbarLayer):
         return x
 
     @tf.autograph.experimental.do_not_convert
-    def _slide(self, name: str, inputs: Any, kernel: Any, groups: int, padding: str) -> tf.Tensor:
+    def _slide(
+        self, name: str, inputs: Any, kernel: Any, window: Window, padding: str
+    ) -> tf.Tensor:
         """Takes the layer's inputs, and returns images."""
-        x, window = self._images(inputs), self._window(groups)
+        x, groups = self._images(inputs), window.groups
         if padding == "same":
             x = _padded(x, window.same_padding(shape_of(x)[1:]))
         elif padding == "causal":
@@ -65,7 +67,7 @@ class _Sliding(CrossbarLayer):
         return self._activated(self._laid_out(self._biased(images, self.bias)))
 
 
-class ConvKind(_Sliding):
+class ConvKind(Sliding):
     def _matrices(self, site: str) -> Matrices:
         *rows, filters = self.kernel.shape
         return Matrices(self.groups, math.prod(rows), filters // self.groups)
@@ -73,17 +75,18 @@ class ConvKind(_Sliding):
     def convolution_op(self, inputs: Any, kernel: Any) -> tf.Tensor:
         """Keras's hook for subclasses. As in the stock layer, causal padding is the caller's."""
         padding = "valid" if self.padding == "causal" else self.padding
-        images = self._slide("kernel", inputs, kernel, self.groups, padding)
+        images = self._slide("kernel", inputs, kernel, self._window(self.groups), padding)
         return self._laid_out(self._biased(images, None))
 
     def call(self, inputs: Any) -> tf.Tensor:
         is_hooked = type(self).convolution_op is not ConvKind.convolution_op
         if is_hooked and calls_convolution_op(super().call):
             return super().call(inputs)
-        return self._finished(self._slide("kernel", inputs, self.kernel, self.groups, self.padding))
+        window = self._window(self.groups)
+        return self._finished(self._slide("kernel", inputs, self.kernel, window, self.padding))
 
 
-class DepthwiseKind(_Sliding):
+class DepthwiseKind(Sliding):
     """Each channel is a group."""
 
     def _matrices(self, site: str) -> Matrices:
@@ -92,7 +95,7 @@ class DepthwiseKind(_Sliding):
 
     def _depthwise(self, inputs: Any) -> tf.Tensor:
         name, kernel = self._site_names()[0], depthwise_kernel_of(self)
-        return self._slide(name, inputs, kernel, kernel.shape[-2], self.padding)
+        return self._slide(name, inputs, kernel, self._window(kernel.shape[-2]), self.padding)
 
     def call(self, inputs: Any) -> tf.Tensor:
         return self._finished(self._depthwise(inputs))
@@ -118,7 +121,7 @@ def _spread(x: tf.Tensor, axis: int, stride: int) -> tf.Tensor:
     return tf.reshape(tf.stack([x, *[tf.zeros_like(x)] * (stride - 1)], axis + 1), shape)
 
 
-class TransposedKind(_Sliding):
+class TransposedKind(Sliding):
     """An ordinary convolution, with the kernel reversed, of the inputs with zeros between them."""
 
     def _matrices(self, site: str) -> Matrices:

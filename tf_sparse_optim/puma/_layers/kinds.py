@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from tf_sparse_optim._host.keras.cloning import is_stock
+from tf_sparse_optim._host.keras.products import has_patched_call
 from tf_sparse_optim.puma._layers import convolutions, dense, recurrent
 from tf_sparse_optim.puma._layers.base import CrossbarLayer
 
@@ -17,6 +18,7 @@ _KINDS: dict[str, type[CrossbarLayer]] = {
     **{f"SeparableConv{n}D": convolutions.SeparableKind for n in (1, 2)},
     "SimpleRNNCell": recurrent.SimpleCellKind,
     "LSTMCell": recurrent.LSTMCellKind,
+    "ConvLSTMCell": recurrent.ConvLSTMCellKind,
     "GRUCell": recurrent.GRUCellKind,
 }
 
@@ -44,4 +46,6 @@ def kind_of(layer: Any) -> type[CrossbarLayer] | None:
     if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
         return None
     kind = _KINDS.get(stock_base(type(layer)).__name__)
-    return kind if isinstance(layer, CrossbarLayer) or _uses_stock_product(type(layer)) else None
+    if isinstance(layer, CrossbarLayer):
+        return kind
+    return kind if _uses_stock_product(type(layer)) and not has_patched_call(layer) else None

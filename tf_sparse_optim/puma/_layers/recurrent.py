@@ -5,16 +5,21 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.keras.products import dropped_out
+from tf_sparse_optim.puma._crossbar.window import Window
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Matrices
+from tf_sparse_optim.puma._layers.convolutions import Sliding
 
 
 class _Cell(CrossbarLayer):
     def _site_names(self) -> tuple[str, ...]:
         return ("kernel", "recurrent_kernel")
 
+    def _product(self, name: str, x: tf.Tensor, kernel: Any) -> tf.Tensor:
+        return self._matmul(name, x, kernel)
+
     def _gates(self, name: str, inputs: list[tf.Tensor], kernel: Any) -> tf.Tensor:
         """From one input, or one for each gate where dropout gives each a mask of its own."""
-        products = [self._matmul(name, x, kernel) for x in inputs]
+        products = [self._product(name, x, kernel) for x in inputs]
         if len(products) == 1:
             return products[0]
         parts = [tf.split(whole, len(inputs), -1)[gate] for gate, whole in enumerate(products)]
@@ -34,12 +39,28 @@ class SimpleCellKind(_Cell):
 
 
 class LSTMCellKind(_Cell):
+    def _as_states(self, part: tf.Tensor) -> tf.Tensor:
+        return part
+
     def call(self, inputs: Any, states: Any, training: Any = False) -> tuple[tf.Tensor, Any]:
-        admit, keep, fresh, show = tf.split(self._summed(inputs, states[0], training, 4), 4, -1)
+        parts = tf.split(self._summed(inputs, states[0], training, 4), 4, -1)
+        admit, keep, fresh, show = map(self._as_states, parts)
         gate = self.recurrent_activation
         carry = gate(keep) * states[1] + gate(admit) * self.activation(fresh)
         h = gate(show) * self.activation(carry)
         return h, [h, carry]
+
+
+class ConvLSTMCellKind(LSTMCellKind, Sliding):
+    def _product(self, name: str, x: tf.Tensor, kernel: Any) -> tf.Tensor:
+        window = self._window()
+        if name == "kernel":
+            return self._slide(name, x, kernel, window, self.padding)
+        ones = (1,) * window.rank
+        return self._slide(name, x, kernel, Window(window.size, ones, ones), "same")
+
+    def _as_states(self, part: tf.Tensor) -> tf.Tensor:
+        return self._laid_out(part)
 
 
 class GRUCellKind(_Cell):

@@ -34,7 +34,9 @@ def _in_order_of_seeds(model: Any) -> list[Any]:
     """The layers that have a kind. The order is a format: a graph's plain Dense and Conv2D lead."""
     members = cloning.members(model) if cloning.is_graph(model) else []
     first = [it for it in members if type(it) in (*PUBLIC, *PUBLIC.values())]
-    return list(filter(kind_of, dict.fromkeys([*first, *(it for _, it in walk(model))])))
+    # By path, as loading may set a layer's attributes in another order.
+    rest = sorted(walk(model), key=lambda it: [(isinstance(step, str), step) for step in it[0]])
+    return list(filter(kind_of, dict.fromkeys([*first, *(layer for _, layer in rest)])))
 
 
 def _designs(model: Any, named: Mapping[str, Crossbar | None]) -> dict[Any, Crossbar | None]:
@@ -138,10 +140,10 @@ def convert(
     """A copy of a model, with its weights, whose products with a weight run on crossbars.
 
     It reaches, at any depth: `Dense`, `EinsumDense` and so attention, every convolution, the cells
-    of `SimpleRNN`, `LSTM` and `GRU`, the head of a `ReversibleEmbedding`, and subclasses that use
-    these layers' own products. Shared layers and tied weights stay shared. One warning names each
-    layer with weights that stays digital. Each kernel gets a seed of its own, which follows from
-    the device's.
+    of `SimpleRNN`, `LSTM`, `GRU` and `ConvLSTM`, the head of a `ReversibleEmbedding`, and
+    subclasses that use these layers' own products. Shared layers and tied weights stay shared. One
+    warning names each layer with weights that stays digital. Each kernel gets a seed of its own,
+    which follows from the device's.
 
     Layers that are on a crossbar already move to the new one. They keep their calibration where it
     still applies, and a warning says where it does not.

@@ -37,7 +37,8 @@ class Sample:
         x, shape = np.asarray(operands.x), operands.output_shape[:-1]
         tickets = self._random.random(math.prod(shape))
         drawn = np.flatnonzero(tickets < (self._tickets[-1] if len(self.x) == self._size else 1))
-        drawn = drawn[np.argsort(tickets[drawn])[: self._size]]
+        if len(drawn) > self._size:
+            drawn = drawn[np.argpartition(tickets[drawn], self._size)[: self._size]]
         if not len(drawn):
             return
         example, *position = np.unravel_index(drawn, shape)
