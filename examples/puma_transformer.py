@@ -2,7 +2,8 @@
 
 python -m examples.puma_transformer [--preset NAME] [--out DIR]
 
-It needs keras-hub, huggingface_hub, safetensors and matplotlib, and downloads about 350 MB.
+It downloads about 350 MB, and needs keras-hub: `python -m benchmarks.environments hub` installs
+an environment for it in .envs/hub.
 """
 
 import argparse
@@ -45,8 +46,8 @@ TEST_TEXTS = (
     "The farmers moved their sheep to higher ground and waited for the water to go down.",
     "She opened the letter at the kitchen table and read it twice. Then she put on her coat, "
     "walked to the station, and bought a ticket for the first train to the city.",
-    "The team scored twice in the last ten minutes to win the game. After the match, the coach said "
-    "that he was proud of his players and that they would rest for a week.",
+    "The team scored twice in the last ten minutes to win the game. After the match, the coach "
+    "said that he was proud of his players and that they would rest for a week.",
     "Plants use the light of the sun to turn water and carbon dioxide into sugar. The oxygen that "
     "they give off along the way is what animals, including people, need in order to breathe.",
 )
@@ -54,7 +55,7 @@ TEST_TEXTS = (
 
 @dataclasses.dataclass
 class Results:
-    """Each is the KL divergence of the next token's distribution from the float model's, in nats."""
+    """KL divergences of the next token's distribution from the float model's, in nats."""
 
     plain: dict[int, float]  # By ADC bits.
     calibrated: dict[int, float]

@@ -49,7 +49,7 @@ class CrossbarOp {
             " normals, got ", normals.size());
 
     const crossbar::Geometry g = GeometryOf(inputs, kernel);
-    Require(peaks.size() == 0 || peaks.size() == g.examples, "Expected no peak, or one an example.");
+    Require(peaks.size() == 0 || peaks.size() == g.examples, "Expected one peak an example.");
     const Tensor outputs =
         context.Output(0, {g.examples, g.out_height(), g.out_width(), g.filters});
     const auto multiply = [&](auto zero) {

@@ -8,8 +8,8 @@
 
 namespace tso::crossbar {
 
-// The hash that fixes a chip's flaws. It is part of the saved format, and puma/_crossbar/cells.py has the
-// same one.
+// The hash that fixes a chip's flaws. It is part of the saved format, and
+// puma/_crossbar/cells.py has the same one.
 inline uint32_t Mix(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x21f0aaadu;
   x = (x ^ (x >> 15)) * 0x735a2d97u;

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import pickle
+import random
 import weakref
 import zlib
 
@@ -218,6 +219,15 @@ def test_the_first_kinds_keep_their_seeds():
     old = puma.convert(model, NOISY, exclude=["new", rnn.name])
     assert {*designs(old)} == {first.crossbar, second.crossbar}
     assert type(old.layers[2]) is layers.GRU
+
+
+def test_a_device_without_a_seed_draws_as_if_each_layer_were_made_anew():
+    model = keras.Sequential([keras.Input([4]), layers.Dense(3), layers.Dense(2)])
+    design = puma.Crossbar(device=puma.Device(0.1))
+    random.seed(1)
+    made = [puma.Dense(**it.get_config(), crossbar=design).crossbar for it in model.layers]
+    random.seed(1)
+    assert [it.crossbar for it in puma.convert(model, design).layers] == made
 
 
 def test_names_reach_into_layers():

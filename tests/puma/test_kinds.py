@@ -181,6 +181,16 @@ def test_the_native_depthwise_kernel(isa, design):
 
 
 @pytest.mark.once
+def test_both_paths_agree_on_images_that_take_several_tasks(native, monkeypatch):
+    depthwise = layers.DepthwiseConv2D((3, 2), dilation_rate=(2, 1), padding="same")
+    model = model_of(keras.Sequential([depthwise, layers.Conv2D(3, 1)]), (90, 50, 35))
+    chip, x = puma.convert(model, CLIPPING), normal(2, 90, 50, 35)
+    expected = chip(x)
+    monkeypatch.setenv("TF_SPARSE_OPTIM_NATIVE", "0")
+    assert_array_equal(chip(x), expected)
+
+
+@pytest.mark.once
 def test_depthwise_read_noise_is_that_of_any_column(native):
     """With two columns a group it takes the general kernel, whose noise test_device.py checks."""
     device = puma.Device(read_noise=0.05)

@@ -36,11 +36,11 @@ def _einsum(given: Shapes, result: Sequence[int], settings: dict[str, Any]) -> i
     return math.prod(result) * math.prod(n for it, n in summed.items() if it not in wanted)
 
 
-def _convolution(given: Shapes, result: Sequence[int], _: Any) -> int:
+def _convolution(given: Shapes, result: Sequence[int], settings: Any) -> int:
     return math.prod(result) * math.prod(given[1][:-1])
 
 
-def _transposed(given: Shapes, _: Any, __: Any) -> int:
+def _transposed(given: Shapes, result: Sequence[int], settings: Any) -> int:
     return math.prod(given[2]) * math.prod(given[1][:-1])
 
 

@@ -86,7 +86,7 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, dict):
         base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
         return [part for item in base.items(value) for part in item]
-    bases = (list, set, collections.deque, tuple)
+    bases: tuple[Any, ...] = (list, set, collections.deque, tuple)
     return next(([*base.__iter__(value)] for base in bases if isinstance(value, base)), [])
 
 
@@ -264,7 +264,7 @@ class _Copier:
             if isinstance(old, _CONTAINERS) and not _is_proxy(old):
                 self._fill_items(old, new)
         for old, new in self._pairs():
-            if isinstance(old, dict) and _is_proxy(old):
+            if _is_proxy(old) and hasattr(old, "keys"):
                 new.update(self.of(old.__wrapped__))
             elif isinstance(old, keras.Model):
                 _start_untrained(new)
@@ -302,7 +302,7 @@ _MADE_WHOLE = (_FUNCTION, weakref.ref, types.MethodType, functools.partial)
 
 
 def _is_owned(value: Any) -> bool:
-    """Whether it is a container, or Keras's or TensorFlow's wrapper of one. A tuple may hold ids."""
+    """Whether it is a container, or TensorFlow's wrapper of one. A tuple may hold ids."""
     wrappers = collections.abc.MutableSequence | collections.abc.MutableMapping
     return (
         isinstance(value, _CONTAINERS)
@@ -312,12 +312,12 @@ def _is_owned(value: Any) -> bool:
 
 
 def _start_untrained(model: Model) -> None:
-    fresh = vars(keras.Model(name=model.name))
+    own, fresh = model.__dict__, vars(keras.Model(name=model.name))
     for name in _TRAINING:
-        vars(model).pop(name, None)
-    vars(model).update({name: fresh[name] for name in _TRAINING if name in fresh})
+        own.pop(name, None)
+    own.update({name: fresh[name] for name in _TRAINING if name in fresh})
     if "_checkpoint" in fresh:
-        vars(model)["_checkpoint"] = tf.train.Checkpoint(root=weakref.ref(model))
+        own["_checkpoint"] = tf.train.Checkpoint(root=weakref.ref(model))
 
 
 def deep_copy(model: Model) -> Model:

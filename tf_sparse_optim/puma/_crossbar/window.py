@@ -88,7 +88,7 @@ class Window:
     def patches(self, x: np.ndarray, example: Any, *position: Any) -> np.ndarray:
         """What the window covers at some positions of the output, each as an example of its own."""
         axes = tuple(range(1, self.rank + 1))
-        views = np.lib.stride_tricks.sliding_window_view(x, self.spans, axes)  # type: ignore[call-overload]
+        views = np.lib.stride_tricks.sliding_window_view(x, self.spans, axes)
         chosen = views[(example, *(index * step for index, step in zip(position, self.strides)))]
         return np.moveaxis(chosen, 1, -1)
 

@@ -74,9 +74,10 @@ class Converted:
 
     def __reduce__(self) -> Any:
         """Keras 3 unpickles by a class method, and this class has no name to be found by."""
-        load, *rest = super().__reduce__()
+        reduced: Any = super().__reduce__()
+        load, *rest = reduced
         is_ours = getattr(load, "__self__", None) is type(self)
-        return getattr(keras.Model, load.__name__) if is_ours else load, *rest  # type: ignore[union-attr]
+        return getattr(keras.Model, load.__name__) if is_ours else load, *rest
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -98,7 +99,7 @@ def _class_named(name: str, is_stock: bool) -> Any:
 
 
 @functools.cache
-def _subclass(original: type, kind: type | None) -> type:
+def _subclass(original: Any, kind: Any) -> type:
     """The kind goes just before the stock class, where a subclass's `super()` meets it."""
     stock = stock_base(original)
     bases: tuple[type, ...] = (original,)
@@ -131,8 +132,9 @@ def put_on_chip(layer: Any) -> None:
     """Gives a layer that has a kind its class. Its sites must then be placed."""
     if not isinstance(layer, CrossbarLayer):
         vars(layer).pop("call", None)  # It would hide the new one.
-        original = original_class(layer)
-        _become(layer, PUBLIC.get(original) or _subclass(original, kind_of(layer)))
+        original: Any = original_class(layer)
+        kind: Any = kind_of(layer)
+        _become(layer, PUBLIC.get(original) or _subclass(original, kind))
 
 
 def stand_in_for(layer: Any) -> list[Site]:
@@ -145,9 +147,10 @@ def stand_in_for(layer: Any) -> list[Site]:
 
 def hold(layer: Any) -> None:
     """Has a layer save the hardware of those in it. A plain graph saves each layer anyway."""
-    is_plain = type(layer) in PUBLIC.values() or (is_graph(layer) and is_stock(type(layer)))
+    cls: Any = type(layer)
+    is_plain = cls in PUBLIC.values() or (is_graph(layer) and is_stock(cls))
     if not (is_plain or isinstance(layer, Converted)):
-        _become(layer, _subclass(type(layer), None))
+        _become(layer, _subclass(cls, None))
         step_through_cell(layer)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import warnings
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,30 +12,15 @@ from tf_sparse_optim._host.keras.copying import CannotCopy, deep_copy
 from tf_sparse_optim._host.keras.tree import children, forget_traces, walk
 from tf_sparse_optim._host.keras_api import keras, require_working_keras
 from tf_sparse_optim.layers._table_layer import TableLayer
-from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar, seeded, with_seed
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar
 from tf_sparse_optim.puma._layers.base import Placement, Site, sites_of
-from tf_sparse_optim.puma._layers.converted import PUBLIC, hold, put_on_chip, stand_in_for
+from tf_sparse_optim.puma._layers.converted import hold, put_on_chip, stand_in_for
 from tf_sparse_optim.puma._layers.kinds import kind_of
+from tf_sparse_optim.puma._tools import seeds
 from tf_sparse_optim.puma._tools.names import full_names
 
 # What may change without changing the column sums, or the ADC that a step was fitted to.
 _NO_PART_IN_A_STEP = ("cols", "device", "adc_step", "range_per")
-
-
-def _own_chip(crossbar: Crossbar, index: int) -> Crossbar:
-    """Kernels have cells of their own, so one seed must not give them all the same flaws."""
-    if crossbar.device is None or crossbar.device.seed is None:
-        return seeded(crossbar)
-    return with_seed(crossbar, zlib.crc32(f"{crossbar.device.seed}/{index}".encode()))
-
-
-def _in_order_of_seeds(model: Any) -> list[Any]:
-    """The layers that have a kind. The order is a format: a graph's plain Dense and Conv2D lead."""
-    members = cloning.members(model) if cloning.is_graph(model) else []
-    first = [it for it in members if type(it) in (*PUBLIC, *PUBLIC.values())]
-    # By path, as loading may set a layer's attributes in another order.
-    rest = sorted(walk(model), key=lambda it: [(isinstance(step, str), step) for step in it[0]])
-    return list(filter(kind_of, dict.fromkeys([*first, *(layer for _, layer in rest)])))
 
 
 def _designs(model: Any, named: Mapping[str, Crossbar | None]) -> dict[Any, Crossbar | None]:
@@ -79,16 +63,18 @@ def _carried_over(old: Placement | None, design: Crossbar) -> tuple[Placement, s
 
 
 def _plan(
-    model: Any, crossbar: Crossbar, named: Mapping[str, Crossbar | None]
+    model: Any, crossbar: Crossbar, named: Mapping[str, Crossbar | None], in_place: bool
 ) -> dict[Site, Placement]:
     """It changes nothing, so that an error leaves a model as it was."""
-    chosen, names = _designs(model, named), full_names(model)
-    plan, lost = {}, {}
-    sites = [(it, site) for it in _in_order_of_seeds(model) for site in stand_in_for(it)]
-    for index, (layer, site) in enumerate(sites):
-        if design := chosen.get(layer, crossbar):
-            old = site.layer._placements.get(site.name)
-            placement, dropped = _carried_over(old, _own_chip(design, index))
+    chosen, names, layers = _designs(model, named), full_names(model), seeds.in_order(model)
+    designs = {it: design for it in layers if (design := chosen.get(it, crossbar))}
+    drawn = {} if in_place else seeds.drawn_first(model, designs)
+    plan = {}
+    lost: dict[str, None] = {}
+    for index, (layer, site) in enumerate((it, s) for it in layers for s in stand_in_for(it)):
+        if layer in designs:
+            design = drawn.get(layer) or seeds.own_chip(designs[layer], index)
+            placement, dropped = _carried_over(site.layer._placements.get(site.name), design)
             if layer.built:
                 Format(placement.crossbar).check_overflow(site.matrices.rows)
             plan[Site(layer, site.name)] = placement
@@ -182,7 +168,7 @@ def convert(
         if named.setdefault(name, None) is not None:
             raise ValueError(f"{name!r} is in both `overrides` and `exclude`.")
     chip = model if arguments.flag("in_place", in_place) else _copy(model)
-    for site, placement in _plan(chip, crossbar, named).items():
+    for site, placement in _plan(chip, crossbar, named, in_place).items():
         put_on_chip(site.layer)
         site.place(placement)
     for _, layer in list(walk(chip)):
