@@ -65,6 +65,10 @@ def graph():
     return keras.Model(inputs, layers.Bidirectional(layers.LSTM(1))(x))
 
 
+def recurrent():
+    return keras.Sequential([keras.Input(X.shape[1:]), layers.SimpleRNN(2)])
+
+
 def designs(chip):
     found = chip._flatten_layers()
     return [it for layer in found for it in getattr(layer, "crossbars", {}).values()]
@@ -161,6 +165,16 @@ def test_a_call_that_is_set_on_a_layer_never_hides_the_chip():
     assert not np.allclose(chip(X), model(X), atol=1e-2)
 
 
+def test_a_cell_that_changes_a_step_of_the_stock_call_stays_digital():
+    class Forgetful(layers.LSTMCell):
+        def _compute_carry_and_output_fused(self, z, carry):
+            return super()._compute_carry_and_output_fused(z, 0 * carry)
+
+    model = keras.Sequential([keras.Input([3, 4]), layers.RNN(Forgetful(2), name="rnn")])
+    with pytest.warns(UserWarning, match=r"stay digital: rnn \(Forgetful\)"):
+        assert_array_equal(puma.convert(model)(X), model(X))
+
+
 def test_an_error_leaves_a_model_as_it_was():
     model = keras.Sequential([keras.Input([2]), layers.Dense(40000), layers.Dense(1)])
     with pytest.raises(ValueError, match="40000 inputs"):
@@ -174,6 +188,16 @@ def test_what_cannot_be_copied_is_converted_in_place():
     with pytest.raises(ValueError, match="cannot be copied.*in_place=True"):
         puma.convert(model)
     assert len(designs(puma.convert(model, in_place=True))) == 8
+
+
+def test_a_graph_that_cannot_be_copied_is_rebuilt_and_says_what_that_unties():
+    shared, inputs = layers.Dense(4), keras.Input([3, 4])
+    model = keras.Model(inputs, layers.TimeDistributed(shared)(shared(inputs)))
+    model.serve = tf.function(lambda x: x).get_concrete_function(X)
+    with pytest.warns(UserWarning, match="shared weights now have copies"):
+        chip = puma.convert(model, FINE)
+    assert len(designs(chip)) == 2
+    assert_allclose(chip(X), model(X), atol=1e-5)
 
 
 def test_a_digital_layer_is_unchanged_in_every_way():
@@ -299,7 +323,9 @@ def test_a_checkpoint_of_the_copy_holds_the_copys_weights(tmp_path):
         assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("make", [network, pytest.param(graph, marks=pytest.mark.extended)])
+@pytest.mark.parametrize(
+    "make", [recurrent, *(pytest.param(it, marks=pytest.mark.extended) for it in (network, graph))]
+)
 def test_an_export_is_the_same_chip_in_stock_ops(make, tmp_path):
     chip = puma.convert(make(), puma.Crossbar(input_bits=6, weight_bits=6))
     expected = chip(X)

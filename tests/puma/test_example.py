@@ -1,4 +1,4 @@
-"""The Fashion-MNIST example and its loader, on made-up pictures."""
+"""The examples and the loader of Fashion-MNIST, on made-up data."""
 
 import gzip
 
@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from examples import fashion_mnist_data, puma_fashion_mnist
+from examples import fashion_mnist_data, puma_fashion_mnist, puma_transformer
+from tests.support import keras
 
 pytestmark = pytest.mark.once
 
@@ -43,3 +44,16 @@ def test_the_example_runs(native, tmp_path, monkeypatch, pictures):
     results = puma_fashion_mnist.main([*folders, "--tuning_images=64", "--test_images=50"])
     assert results.plain[8] == results.digital > 0.9
     assert (tmp_path / "puma_fashion_mnist.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore:These layers stay digital")
+def test_the_transformer_study_finds_the_layer_that_can_clip(native, monkeypatch):
+    monkeypatch.setattr(puma_transformer, "ADC_BITS", (9, 4))
+    layers = [keras.layers.Dense(128, name="short"), keras.layers.Dense(5, name="long")]
+    model = keras.Sequential(
+        [keras.Input([3], dtype="int32"), keras.layers.Embedding(5, 4), *layers]
+    )
+    ids = np.arange(12).reshape(4, 3) % 5
+    results = puma_transformer.study(model, ids, ids)
+    assert results.plain[4] > 100 * abs(results.plain[9])
+    assert results.alone["long"] > 100 * abs(results.alone["short"])

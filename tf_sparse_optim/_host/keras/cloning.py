@@ -68,7 +68,10 @@ def clone_layer(layer: Any) -> Any:
         return keras.layers.Lambda(
             layer.function, shape, mask, layer.arguments, name=layer.name, dtype=layer.dtype_policy
         )
-    return type(layer).from_config(live_config(layer))
+    clone = type(layer).from_config(live_config(layer))
+    if getattr(layer, "activity_regularizer", None) is not None:  # Keras 2's configs may omit it.
+        clone.activity_regularizer = layer.activity_regularizer
+    return clone
 
 
 def copy_states(pairs: list[tuple[Any, Any]]) -> None:

@@ -323,6 +323,8 @@ def _start_untrained(model: Model) -> None:
 def deep_copy(model: Model) -> Model:
     """With weights of its own, and not compiled. It raises `CannotCopy`, with the cause."""
     with tf.init_scope(), tf.name_scope(""):
+        if not tf.executing_eagerly():
+            raise CannotCopy("its weights are in a session")
         copier = _Copier(model)
         copier.fill()
     return copier.of(model)

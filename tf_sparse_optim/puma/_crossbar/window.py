@@ -98,7 +98,7 @@ class Window:
     def float_product(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         """The ordinary convolution, in ops whose gradients exist on a CPU."""
         if self == Window():
-            flat = tf.matmul(tf.reshape(x, [-1, kernel.shape[2]]), kernel[0, 0])
+            flat = tf.matmul(tf.reshape(x, [-1, kernel.shape[2]]), tf.squeeze(kernel, [0, 1]))
             return tf.reshape(flat, self.output_shape(x, kernel))
         if self.groups == 1:
             # The layout is named, as an eager gradient of the gradient fails without it.

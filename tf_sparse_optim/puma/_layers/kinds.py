@@ -28,10 +28,20 @@ def stock_base(cls: type) -> type:
     return next(it for it in cls.__mro__ if is_stock(it) or it.__name__ == "ReversibleEmbedding")
 
 
+def _is_step(stock: type, name: str) -> bool:
+    is_honoured = name in ("call", "convolution_op", "compute_output_shape") or "_mask" in name
+    return inspect.isfunction(getattr(stock, name, None)) and not is_honoured
+
+
 def _uses_stock_product(cls: type) -> bool:
     """Whether a subclass keeps the stock `call`, or names it or its convolution in its own code."""
-    own = cls.__mro__[: cls.__mro__.index(stock_base(cls))]
+    stock: Any = stock_base(cls)
+    own = cls.__mro__[: cls.__mro__.index(stock)]
     own = tuple(it for it in own if not it.__module__.startswith("tf_sparse_optim."))
+    # Our `call` would skip such a step of the stock one, as a cell with peepholes overrides.
+    steps = {it for it in inspect.unwrap(stock.call).__code__.co_names if _is_step(stock, it)}
+    if any(steps & vars(it).keys() for it in own):
+        return False
     if not any("call" in vars(it) for it in own):
         return True
     functions = [getattr(m, "python_function", m) for it in own for m in vars(it).values()]
@@ -46,6 +56,6 @@ def kind_of(layer: Any) -> type[CrossbarLayer] | None:
     if getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None):
         return None
     kind = _KINDS.get(stock_base(type(layer)).__name__)
-    if isinstance(layer, CrossbarLayer):
+    if kind is None or isinstance(layer, CrossbarLayer):
         return kind
     return kind if _uses_stock_product(type(layer)) and not has_patched_call(layer) else None

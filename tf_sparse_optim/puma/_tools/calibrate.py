@@ -29,7 +29,7 @@ class _Magnitudes:
     def __init__(self, random: np.random.Generator) -> None:
         self._random, self._count = random, 0
         self._values: list[np.ndarray] = []
-        self._shares: list[np.ndarray] = []
+        self._shares: list[float] = []
         self._tails: list[np.ndarray] = []
 
     def add(self, x: tf.Tensor) -> None:
@@ -42,7 +42,7 @@ class _Magnitudes:
             values = np.append(drawn, tail.max(initial=drawn.max()))
         self._count += len(flat)
         self._values.append(values)
-        self._shares.append(np.full(len(values), count / max(len(values), 1)))
+        self._shares.append(count / max(len(values), 1))
         self._tails.append(tail)
 
     def at(self, percentile: float) -> float | None:
@@ -50,9 +50,14 @@ class _Magnitudes:
         values = np.concatenate(self._values)
         if not len(values):
             return None
-        order = np.argsort(values)
-        below = np.cumsum(np.concatenate(self._shares)[order])
-        return float(values[order[np.searchsorted(below, below[-1] * (percentile / 100))]])
+        shares = np.repeat(self._shares, list(map(len, self._values)))
+        total = shares.sum()
+        # Each value stands for about one input or more, so only these need sorting.
+        first = max(len(values) - 2 * math.ceil(total * (1 - percentile / 100)) - 2, 0)
+        order = np.flatnonzero(values >= np.partition(values, first)[first])
+        order = order[np.argsort(values[order])]
+        below = total - shares[order].sum() + np.cumsum(shares[order])
+        return float(values[order[np.searchsorted(below[:-1], total * (percentile / 100))]])
 
     def wider_than(self, limit: float) -> list[float]:
         largest = float(max(part.max(initial=0) for part in self._values))

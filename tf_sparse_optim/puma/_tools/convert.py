@@ -97,7 +97,14 @@ def _copy(model: Any) -> Any:
             raise ValueError(
                 f"`model` cannot be copied, as {cause}. Pass `in_place=True`."
             ) from None
-        return cloning.clone_by_config(model)
+        copy = cloning.clone_by_config(model)
+        if len(set(map(id, copy.weights))) > len(set(map(id, model.weights))):
+            warnings.warn(
+                f"`model` was rebuilt from its config, as {cause}. Layers that shared weights now "
+                "have copies, which training moves apart. `in_place=True` keeps them shared.",
+                stacklevel=3,
+            )
+        return copy
     for _, layer in walk(copy):
         if isinstance(layer, TableLayer):
             layer._expect_lookups()

@@ -67,12 +67,16 @@ def run(model: Any, inputs: Iterable[Any], visit: Visit, finite: bool = True) ->
     Stateful recurrent layers end as they began.
     """
 
+    seen: set[Site] = set()
+
     def checked(site: Site, operands: Operands) -> tf.Tensor:
         if not tf.executing_eagerly():  # Keras is building the model.
             return operands.in_float()
         if in_trial_step():
             return tf.zeros(operands.output_shape, operands.x.dtype)
-        if finite and not (np.isfinite(operands.x).all() and np.isfinite(operands.kernel).all()):
+        unchecked = [operands.x] if site in seen else [operands.x, operands.kernel]
+        seen.add(site)
+        if finite and not all(np.isfinite(it).all() for it in unchecked):
             raise ValueError(
                 f"The inputs or the kernel of `{site.layer.name}` hold NaN or infinity."
             )
