@@ -224,7 +224,7 @@ def test_a_subclass_of_a_graph_stays_one_only_if_it_computes_or_loads_as_one():
             raise AssertionError
 
     class Scaled(keras.Sequential):
-        def call(self, inputs):
+        def call(self, inputs, training=None, mask=None):
             return 10 * super().call(inputs)
 
     chip = puma.convert(Trained())
