@@ -51,3 +51,8 @@ def dropped_out(
         _masked(cell, "dropout", inputs, training, gates),
         _masked(cell, "recurrent_dropout", state, training, gates),
     )
+
+
+def carries_dropped_state(cell: Any) -> bool:
+    """Until Keras 3 gave each gate a mask, its GRU also carried the state on after dropout."""
+    return KERAS_3 and not hasattr(cell, "dropout_mask_count")

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.keras.products import dropped_out
+from tf_sparse_optim._host.keras.products import carries_dropped_state, dropped_out
 from tf_sparse_optim.puma._crossbar.window import Window
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Matrices
 from tf_sparse_optim.puma._layers.convolutions import Sliding
@@ -93,5 +93,5 @@ class GRUCellKind(_Cell):
         else:
             recalled = self._matmul("candidate_kernel", reset * hs[-1], kernel[:, split:])
         fresh = self.activation(given[2] + self._biased(recalled, None))
-        h = keep * state + (1 - keep) * fresh
+        h = keep * (hs[0] if carries_dropped_state(self) else state) + (1 - keep) * fresh
         return h, [h] if tf.nest.is_nested(states) else h
