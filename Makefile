@@ -7,7 +7,7 @@ SOURCES := $(shell find custom_ops -type f)
 # The install skips compiling every module, so those in use must be cached on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo live-demo puma-demo test test-all lint docs benchmark matrix
+.PHONY: demo live-demo puma-demo puma-transformer test test-all lint docs benchmark matrix
 
 demo: $(VENV)/.installed
 	$(RUN) examples.movielens
@@ -17,6 +17,10 @@ live-demo: $(VENV)/.installed
 
 puma-demo: $(VENV)/.installed
 	$(RUN) examples.puma_fashion_mnist
+
+puma-transformer: $(VENV)/.installed
+	$(RUN) benchmarks.environments hub
+	.envs/hub/bin/python -m examples.puma_transformer
 
 test: $(VENV)/.installed
 	$(RUN) pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not packaging"

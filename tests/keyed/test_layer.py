@@ -199,3 +199,18 @@ def test_bad_input_changes_nothing(work, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         work(layer)
     assert_same(layer.weights, before)
+
+
+def test_a_model_goes_on_a_chip_with_a_map_of_its_own(tmp_path):
+    train(model := model_on(table := Keyed(8, 3, name="table"), adam(exact=True)), range(2))
+    before, design = values(table.weights), tso.puma.Crossbar(adc_bits=None)
+    chip = tso.puma.convert(model, design)
+    assert_close([chip(keys := drifting(0)[0])], [model(keys)], 1e-3)
+    chip.compile(adam(exact=True), "mse", run_eagerly=True)
+    checkpoints = tso.tables.Checkpoints(chip, tmp_path)
+    for step in (8, 9):
+        train(chip, [step]), checkpoints.save()
+    assert_same(table.weights, before)
+    tso.tables.Checkpoints(server := tso.puma.convert(model, design), tmp_path).restore()
+    assert held(server.get_layer("table")) == held(chip.get_layer("table")) != held(table)
+    assert_close([server(keys := drifting(8)[0])], [chip(keys)], 1e-4)
