@@ -40,7 +40,8 @@ def test_bytes_per_row(call, formula, at_64):
 
 def test_every_optimizer_is_listed():
     listed = {call.split("(")[0] for call, *_ in SIZES}
-    assert listed == set(tso.optimizers.__all__) - {"load_addons_checkpoint"}
+    others = {name for name in tso.optimizers.__all__ if name.endswith("LearningRate")}
+    assert listed == set(tso.optimizers.__all__) - {"load_addons_checkpoint", *others}
 
 
 def run_example(*flags):

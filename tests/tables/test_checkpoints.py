@@ -61,7 +61,7 @@ def resumes(make, folder):
 @pytest.mark.parametrize("table", ["keyed", "plain", "bags"])
 @pytest.mark.parametrize("name", STACKS)
 def test_a_run_resumes_bit_for_bit(path, table, name, tmp_path):
-    resumes(lambda: run(table, STACKS[name], run_eagerly=name not in ("adam", "exact")), tmp_path)
+    resumes(lambda: run(table, STACKS[name], run_eagerly=name != "exact"), tmp_path)
 
 
 @pytest.mark.extended

@@ -1,5 +1,7 @@
 """Gives each point to its nearest centre."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,10 +96,10 @@ def nearest(points: tf.Tensor, centers: tf.Tensor, cosine: bool) -> tf.Tensor:
 
 
 def _sum_offsets(
-    points: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor
+    ops: Any, points: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each point's squared distance from its centre, and each centre's total of offsets."""
-    if ops := kernels(points):
+    if ops:
         distances, totals = ops.tso_sum_offsets(points, centers, labels)
         return tf.ensure_shape(distances, [None]), tf.ensure_shape(totals, [None, None])
     offsets = points - tf.gather(centers, labels)
@@ -107,12 +109,24 @@ def _sum_offsets(
 
 def assign(points: tf.Tensor, centers: tf.Tensor, cosine: bool) -> Assignment:
     """Every result waits for the checks of the points, which for the cosine have length 1."""
+    return _graph(kernels(points), points.dtype, cosine)(points, centers)
+
+
+@functools.cache
+def _graph(ops: Any, dtype: tf.DType, cosine: bool) -> Callable[..., Assignment]:
+    """All solvers share it: tracing takes as long as an epoch of a small fit."""
+    function = tf.function(functools.partial(_assign, ops, cosine), autograph=False)
+    with tf.init_scope():
+        return function.get_concrete_function(*[tf.TensorSpec([None, None], dtype)] * 2)
+
+
+def _assign(ops: Any, cosine: bool, points: tf.Tensor, centers: tf.Tensor) -> Assignment:
     with tf.control_dependencies([require_width(points, centers)]):
         scores = _scores(points, centers, cosine)
 
     def sum_up(labels: tf.Tensor) -> list[tf.Tensor]:
         used, groups, received = tf.unique_with_counts(labels, tf.int64)
-        squares, totals = _sum_offsets(points, tf.gather(centers, used), groups)
+        squares, totals = _sum_offsets(ops, points, tf.gather(centers, used), groups)
         return [labels, squares, used, received, totals]
 
     first = sum_up(tf.argmax(scores, 1))

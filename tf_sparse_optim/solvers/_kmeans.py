@@ -34,6 +34,7 @@ from tf_sparse_optim.solvers._fitting import (
     value_errors,
 )
 from tf_sparse_optim.solvers._solver import Solver
+from tf_sparse_optim.solvers._staging import staged
 
 SAMPLE, START, ORDER, RESEED = range(4)  # The random streams.
 CHUNK = 2**22  # The most numbers in one product of points and centres, outside training.
@@ -168,7 +169,9 @@ class MiniBatchKMeans(Solver):
             batches = x
             if not isinstance(x, tf.data.Dataset):
                 order = shuffle(tf.range(len(x)), stream(self._seed, self._steps, ORDER)).numpy()
-                batches = (x[order[i : i + batch_size]] for i in range(0, len(x), batch_size))
+                batches = staged(
+                    x, np.split(order, range(batch_size, len(x), batch_size)), batch_size
+                )
             inertia = sum(float(self._update_graph()(self._points(batch))) for batch in batches)
             sampled.append(sample_inertia())
             # A rise is no reason to stop: the initial centres were fitted to this very sample.
@@ -238,11 +241,14 @@ class MiniBatchKMeans(Solver):
             raise ValueError(f"`x` must have shape [points, width], got {points.shape}.")
         return unit(points) if self._cosine else points
 
-    def _chunks(self, x: Any) -> Iterable[Any]:
+    def _chunks(self, x: Any, for_tensorflow: bool = False) -> Iterable[Any]:
         if isinstance(x, tf.data.Dataset):
             return x
         rows = max(CHUNK // max(x.shape[1], self._clusters), 64)
-        return (x[start : start + rows] for start in range(0, max(len(x), 1), rows))
+        starts = range(0, max(len(x), 1), rows)
+        if for_tensorflow:
+            return staged(x, (np.arange(at, min(at + rows, len(x))) for at in starts), rows)
+        return (x[at : at + rows] for at in starts)
 
     def _survey(self, x: Any, size: int) -> tf.Tensor:
         """Checks all the points before any is used, and returns a uniform sample of them."""
@@ -297,7 +303,7 @@ class MiniBatchKMeans(Solver):
     def _evaluate(self, x: Any) -> tuple[tf.Tensor, float]:
         self._require_started()
         labels, inertia = [tf.zeros([0], tf.int64)], 0.0
-        for chunk in self._chunks(x):
+        for chunk in self._chunks(x, for_tensorflow=True):
             found = self._assign(self._points(chunk))
             labels.append(found.labels)
             inertia += float(found.distances.numpy().sum(dtype=np.float64))

@@ -36,7 +36,7 @@ def _sizes(model: Model, rows: Mapping[str, int]) -> dict[int, int]:
         if len(found := [table for table in tables if table.name == name]) != 1:
             names = [table.name for table in tables]
             raise ValueError(f"The model must have one table named {name!r}. It has {names}.")
-        least, hint = getattr(found[0], "input_dim", 1), "Only a keyed table can shrink."
+        least, hint = getattr(found[0], "input_dim", 1), "Unless it is keyed, it can only grow."
         sizes[id(found[0])] = integer(f"rows[{name!r}]", count, at_least=least, hint=hint)
     return sizes
 
