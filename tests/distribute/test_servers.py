@@ -42,7 +42,15 @@ def train(name, how):
 
 
 # Keras 2 itself refuses loss scaling here.
-_REFUSED = ["sliced"] if KERAS_3 else ["sliced", "loss_scaling"]
+_NEED_NORMS = ["LAMB", "NovoGrad", "ConditionalGradient"]
+_REFUSED = ["sliced"] if KERAS_3 else ["sliced", "loss_scaling", *_NEED_NORMS]
+
+
+@keras_2_only
+@pytest.mark.parametrize("name", _NEED_NORMS)
+def test_a_rule_that_needs_a_norm_refuses_shards(chief, name):
+    with pytest.raises(tasks.TaskError, match="is a shard, so .* leaves it whole"):
+        chief(train, name, "loop")
 
 
 @cases(

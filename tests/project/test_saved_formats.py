@@ -180,7 +180,8 @@ def test_a_checkpoint_opens_and_continues(folder, kind):
 
 @each_saved(["deltas"])
 def test_deltas_open_and_continue(folder, kind):
-    assert tso.tables.Checkpoints(model := keyed(), folder / HOST / kind).restore()
+    model = keyed()
+    assert tso.tables.Checkpoints(model, folder / HOST / kind).restore()
     assert_close(listed(whole(train(model))), record(folder)[kind], 1e-4)
 
 

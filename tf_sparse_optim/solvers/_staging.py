@@ -9,7 +9,7 @@ _ALIGNMENT = 64  # Bytes, which TensorFlow's kernels assume.
 
 
 def staged(matrix: np.ndarray, batches: Iterable[np.ndarray], most: int) -> Iterator[tf.Tensor]:
-    """The rows of each batch of up to `most` row numbers. A tensor lasts until the next is taken."""
+    """The rows of each batch of up to `most` row numbers. A tensor lasts until the next."""
     if matrix.dtype not in (np.float32, np.float64) or not (
         matrix.size and matrix.flags.c_contiguous
     ):
