@@ -131,6 +131,16 @@ def test_other_peoples_writes_and_reads_reach_the_next_delta(path, tmp_path):
         assert_same(everything(other), everything(model))
 
 
+def test_an_exact_optimizer_that_is_not_the_models_is_caught_up_with_a_warning(tmp_path):
+    trainer = run(optimizer=STACKS["exact"], run_eagerly=True)
+    checkpoints = Checkpoints(keras.Model(trainer.input, trainer.output), tmp_path)
+    train(trainer, [0], batch), checkpoints.save(), train(trainer, [5], batch)
+    with pytest.warns(UserWarning, match="Every delta holds .* is not the model's"):
+        checkpoints.save()
+    Checkpoints(server := run(optimizer=None), tmp_path).restore()
+    assert_same(server.weights, values(trainer.weights))
+
+
 def test_going_back_in_the_same_process(tmp_path):
     checkpoints = Checkpoints(model := run("keyed", STACKS["exact"]), tmp_path)
     train(model, range(3), batch), checkpoints.save(), train(model, [3], batch), checkpoints.save()

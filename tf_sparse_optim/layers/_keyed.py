@@ -31,6 +31,7 @@ from tf_sparse_optim._host.keras_api import (
 from tf_sparse_optim._host.memory import require_memory
 from tf_sparse_optim._host.sessions import refuse_sessions
 from tf_sparse_optim._host.tracing import in_xla
+from tf_sparse_optim._table.keyed.contents import Contents
 from tf_sparse_optim._table.keyed.design import EVICTIONS, MOST_ROWS, MOST_WAITS, Counters, Design
 from tf_sparse_optim._table.keyed.fresh import FreshRows
 from tf_sparse_optim._table.keyed.key_map import UNTOLD, KeyMap
@@ -207,11 +208,11 @@ class KeyedEmbedding(Holdable, TakesKeys):
 
     # Between steps.
 
-    def _between_steps(self, method: str) -> KeyMap:
+    def _between_steps(self, method: str) -> Contents:
         if not tf.executing_eagerly():
             raise RuntimeError(f"Call `{method}` between steps, outside any traced function.")
         self._build_inside()
-        return self._map
+        return Contents(self._map)
 
     def size(self) -> int:
         """How many keys have a row."""

@@ -18,6 +18,7 @@ from tf_sparse_optim._host.keras.cloning import (
     live_config,
 )
 from tf_sparse_optim._host.keras_api import Model, keras, path_of, raw
+from tf_sparse_optim._table.keyed.contents import Contents
 from tf_sparse_optim.layers._collection import EmbeddingCollection
 from tf_sparse_optim.layers._keyed import KeyedEmbedding
 from tf_sparse_optim.layers._sampled_softmax import SampledSoftmax
@@ -93,7 +94,9 @@ def resize(model: Model, rows: Mapping[str, int]) -> Model:
     for holder, new in holders[::-1]:  # A collection was cloned after its tables.
         for old_layer, new_layer in zip(layers_in(holder), layers_in(new)):
             new_layer.trainable = old_layer.trainable
-    moved = made[id(keyed[0])]._map.take_over(keyed[0]._map) if keyed else None
+    moved = None
+    if keyed:
+        moved = Contents(made[id(keyed[0])]._map).take_over(Contents(keyed[0]._map))
     if getattr(model, "optimizer", None) is not None:
         compile_like(model, copy)
         _copy_optimizer(model, copy, moved)

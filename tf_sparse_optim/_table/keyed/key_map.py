@@ -1,4 +1,4 @@
-"""A map in front of its table: what a layer does with it, in a step and between steps."""
+"""A map in front of its table: what a layer does with it in a step."""
 
 import functools
 import warnings
@@ -6,24 +6,22 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.lock import locked
 from tf_sparse_optim._host.distribute.variables import (
     local,
-    on_each_replica,
     on_server,
     replicas,
 )
 from tf_sparse_optim._host.gathering import is_recorded
-from tf_sparse_optim._host.keras_api import Variable, path_of, raw, substitute
+from tf_sparse_optim._host.keras_api import Variable, path_of, substitute
 from tf_sparse_optim._host.patches.calls import before_each_call, uninterrupted
 from tf_sparse_optim._host.state import working_dtype
 from tf_sparse_optim._host.tapes import is_first_on_tape, unrecorded
 from tf_sparse_optim._table.keyed.admission import Admission, Call, begun
-from tf_sparse_optim._table.keyed.array import Array, chosen
-from tf_sparse_optim._table.keyed.design import EVICTIONS, Design, stamp_of, use_of, uses_of
+from tf_sparse_optim._table.keyed.array import Array
+from tf_sparse_optim._table.keyed.design import EVICTIONS, Design
 from tf_sparse_optim._table.keyed.fresh import FreshRows
 from tf_sparse_optim._table.keyed.store import Store
 from tf_sparse_optim._table.table import Table
@@ -59,8 +57,6 @@ class KeyMap:
     @property
     def _first(self) -> Variable:
         return self.table.parts[0]
-
-    # In a step.
 
     def _native(self) -> tuple[Any, dict[str, Any]]:
         """The native ops, if they can serve, and their arguments."""
@@ -121,7 +117,7 @@ class KeyMap:
                 done = (call := Call(store, now, self.design.expiry(now), False)).run(keys)
                 store.set_counters(call.now)
             values = self._fresh(store.counters().seed, done.new_keys, working_dtype(self._first))
-            self._renew(done.new_rows, values)
+            self.renew(done.new_rows, values)
         if self.design.evict is None:
             self._warn_if(done.refused, _FULL)
         if will_train and not self._has_our_rule():
@@ -129,7 +125,7 @@ class KeyMap:
         done.rows.set_shape(keys.shape)
         return done.rows
 
-    def _renew(self, rows: tf.Tensor, values: tf.Tensor) -> None:
+    def renew(self, rows: tf.Tensor, values: tf.Tensor) -> None:
         for part, some, own in self.table.shares(rows, values):
             Table.of(part).renew(some, own)
 
@@ -162,108 +158,3 @@ class KeyMap:
             before_each_call(look)
         else:
             tf.cond(tf.reshape(count, []) > 0, warn, lambda: None)
-
-    # Between steps.
-
-    def records(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The rows that have a key, expired or not; their keys; and their uses."""
-        rows = tf.range(1, self.store.counters().used + 1)
-        keys, use = tf.unstack(self.store.records.read(rows), axis=1)
-        return tuple(tf.gather(each, chosen(use > 0)) for each in (rows, keys, use))
-
-    def is_live(self, use: tf.Tensor) -> tf.Tensor:
-        return stamp_of(use) > self.design.expiry(self.store.counters())
-
-    def expired(self) -> int:
-        """How many rows have expired, and wait for another key."""
-        return (
-            int(tf.math.count_nonzero(~self.is_live(self.records()[2]))) if self.design.ttl else 0
-        )
-
-    def values(self, rows: tf.Tensor) -> tf.Tensor:
-        """For sorted rows: caught up, and with the table left as it is."""
-        found = []
-        for part, some, _ in self.table.shares(rows, rows):
-            ledger = Table.of(part).ledger_for_reading()
-            found.append(ledger.peek(some.ids) if ledger else some.read(local(part)))
-        return tf.concat(found, 0)
-
-    def _require_room(self, keys: tf.Tensor) -> None:
-        design, now = self.design, self.store.counters()
-        held = self.store.index.locate(keys)[0].numpy()
-        wanted, room = (held == 0).sum(), int(design.capacity - now.used + now.freed)
-        if design.evict and not (now.is_held or design.grace):
-            room = design.capacity - (held > 0).sum()
-        elif wanted > room:
-            rows, _, use = self.records()
-            may_go = stamp_of(use) < begun(now, True).floor - design.grace
-            may_go &= True if design.evict else ~self.is_live(use)
-            room += len(np.setdiff1d(rows.numpy()[may_go.numpy()], held))
-        if wanted > room:
-            raise ValueError(
-                f"'{path_of(self.table.variable)}' has room for {room} more keys, got {wanted}. "
-                "Remove some, or raise its `capacity` with tso.tables.resize."
-            )
-
-    def assign(self, keys: tf.Tensor, values: tf.Tensor) -> None:
-        """Distinct keys. It admits them as a call would, but no time passes."""
-        store = self.store
-
-        def assign() -> None:
-            before = store.counters()
-            call = Call(store, begun(before, True), self.design.expiry(before), is_forced=True)
-            done = call.run(keys)
-            use = use_of(before.clock, uses_of(store.records.read(done.rows)[:, 1]))
-            store.records.write(done.rows, tf.stack([keys, use], 1))
-            kept = ("clock", "floor", "is_held", "lookups")
-            store.set_counters(call.now._replace(**{name: getattr(before, name) for name in kept}))
-            is_new = np.isin(done.rows, done.new_rows)
-            self._renew(done.rows[is_new], values[is_new])
-            for part, rows, own in self.table.shares(done.rows[~is_new], values[~is_new]):
-                if len(own):
-                    Table.of(part).write(rows, own)
-
-        with locked(self._first), uninterrupted():
-            self._require_room(keys)
-            on_each_replica(self._first, assign)
-
-    def remove(self, keys: tf.Tensor) -> None:
-        """Distinct keys. Nothing of them stays in the table or its slots."""
-        store = self.store
-
-        def remove() -> None:
-            rows, now = store.index.locate(keys)[0], store.counters()
-            store.index.erase(keys[rows > 0])
-            count = tf.size(rows := rows[rows > 0], tf.int64)
-            expired = tf.math.count_nonzero(~self.is_live(store.records.read(rows)[:, 1]))
-            store.records.write(rows, tf.zeros([count, 2], tf.int64))
-            store.free.write(now.freed + tf.range(count), rows)
-            store.set_counters(now._replace(freed=now.freed + count, evicted=now.evicted + expired))
-            self._renew(rows, tf.zeros([count, self._first.shape[1]], raw(self._first).dtype))
-
-        with locked(self._first), uninterrupted():
-            on_each_replica(self._first, remove)
-
-    def take_over(self, other: "KeyMap") -> tf.Tensor:
-        """Fills an empty map from one of another capacity. Returns the old row of each new one.
-
-        With fewer rows, the keys of most worth stay. Those that wait for a row are forgotten.
-        """
-        now, (rows, keys, use) = other.store.counters(), other.records()
-        worth = self.design.worth(use) * tf.cast(other.is_live(use), tf.int64)
-        kept = tf.sort(tf.math.top_k(worth, min(len(rows), self.design.capacity)).indices)
-        keys, use, count = tf.gather(keys, kept), tf.gather(use, kept), tf.size(kept, tf.int64)
-        old_rows = tf.pad(tf.gather(rows, kept), [[1, 0]])  # The fallback comes first.
-        values, zero = other.values(old_rows), now.clock * 0
-
-        def fill() -> None:
-            self.store.records.write(tf.range(1, count + 1), tf.stack([keys, use], 1))
-            self.store.index.insert(keys, tf.range(1, count + 1))
-            evicted = now.evicted + len(rows) - count
-            self.store.set_counters(
-                now._replace(used=count, freed=zero, hand=zero, waiting=zero, evicted=evicted)
-            )
-            self.table.write(tf.range(count + 1), values)
-
-        on_each_replica(self._first, fill)
-        return old_rows

@@ -6,13 +6,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import integer
 from tf_sparse_optim._host.distribute.lock import locked
 from tf_sparse_optim._host.distribute.servers import wait_for_workers
-from tf_sparse_optim._host.distribute.variables import key_of, local
 from tf_sparse_optim._host.keras import stock
 from tf_sparse_optim._host.keras.cloning import finalize_states
 from tf_sparse_optim._host.keras.variables_of import is_summed_on_read
@@ -20,16 +18,10 @@ from tf_sparse_optim._host.keras_api import Model, Optimizer, keras
 from tf_sparse_optim._host.patches.calls import uninterrupted
 from tf_sparse_optim._host.patches.fit import is_fitted_elsewhere, trace_anew
 from tf_sparse_optim._host.sessions import refuse_sessions
-from tf_sparse_optim._table.coasting import HISTORY
-from tf_sparse_optim._table.journal import Changes
-from tf_sparse_optim._table.table import Table
-from tf_sparse_optim.ops._rows import read
 from tf_sparse_optim.optimizers._base import Base
-from tf_sparse_optim.tables._checkpoints.entry import Block
+from tf_sparse_optim.tables._checkpoints.changes import Mark, blocks_of
 from tf_sparse_optim.tables._checkpoints.files import Damaged, Folder, Save
 from tf_sparse_optim.tables._checkpoints.inventory import (
-    MANY_ROWS,
-    Books,
     Inventory,
     journaled,
     step_of,
@@ -37,11 +29,6 @@ from tf_sparse_optim.tables._checkpoints.inventory import (
 from tf_sparse_optim.tables._checkpoints.loading import expect_ledgers, load, newest_chain
 from tf_sparse_optim.tables._checkpoints.shadow import Shadow
 
-_STOCK = "a stock optimizer trains it. Use one from tso.optimizers, or freeze the layer"
-_OLDER_TRACE = (
-    "a function that writes it was traced before the Checkpoints knew the table. Build the model "
-    "and create the Checkpoints before that function's first call"
-)
 _BETWEEN_STEPS = "Another thread is training this model. Call `{}` between steps, from that thread."
 
 
@@ -54,7 +41,7 @@ class Checkpoints:
     yourself: from then on, each step notes its rows.
 
     Args:
-        model: Its `optimizer`, if it is compiled, is saved too.
+        model: Its `optimizer` is saved too, so in a custom loop call `model.compile(optimizer)`.
         directory: Any path that `tf.io.gfile` takes. One run writes to it.
         full_every: One save in so many is whole.
         keep: How many whole saves stay, with their deltas.
@@ -86,8 +73,8 @@ class Checkpoints:
         self.full_every = integer("full_every", full_every, at_least=1)
         self.keep = integer("keep", keep, at_least=1)
         self._folder, self._said = Folder(self.directory), set[str]()
-        self._last: Save | None = None  # What the model was, when the journals were last read.
-        self._ledgers_then: dict[str, tuple[int, np.ndarray]] = {}
+        self._last: Save | None = None  # What the model was at the mark.
+        self._mark: Any = None
         # What a model without an optimizer needs to go on from the last restore.
         self._shadows: list[Shadow] = []
         self._digest: list[int] | None = None
@@ -133,13 +120,10 @@ class Checkpoints:
                 "is not compiled."
             )
 
-    def _remember(self, save: Save, inventory: Inventory) -> None:
-        self._last, self._ledgers_then = save, {}
-        for table in inventory.tables:
-            table.journal().forget(self)
-        for name, books in inventory.books.items():
-            _, clock, history = (read(local(book)) for book in books.ledger.state().values())
-            self._ledgers_then[name] = int(clock), history.numpy()
+    def _warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=3)
 
     # Saving.
 
@@ -151,20 +135,18 @@ class Checkpoints:
         """
         with self._between_steps("save") as inventory:
             if not self.model.distribute_strategy.extended.should_checkpoint:
-                for block in self._blocks(inventory, is_whole=True):
+                for block in blocks_of(inventory):
                     if is_summed_on_read(block.part):
                         block.values()  # The chief's read waits for this one.
                 return None
             step, layout = step_of(self._optimizer), inventory.layout()
             parent = self._parent(inventory)
-            blocks = self._blocks(inventory, is_whole=parent is None)
-            for table in inventory.tables:
-                table.journal().forget(self._folder)
+            mark = Mark(inventory)
+            blocks = self._mark.delta(inventory, self._warn) if parent else blocks_of(inventory)
             with self._folder.writing(parent, step, layout, blocks) as save:
-                if step != step_of(self._optimizer) or _has_changed(inventory, self._folder):
+                if step != step_of(self._optimizer) or not mark.is_current(inventory):
                     raise RuntimeError(_BETWEEN_STEPS.format("save"))
-            self._remember(save, inventory)
-            self._shadows, self._digest = [], None
+            self._last, self._mark, self._shadows, self._digest = save, mark, [], None
         self._folder.prune(self.keep)
         return save.path
 
@@ -178,47 +160,6 @@ class Checkpoints:
             return None
         is_current = last.layout == inventory.layout() and {*last.chain} <= {*names}
         return last if is_current and len(last.chain) < self.full_every else None
-
-    def _changes(self, table: Table, inventory: Inventory) -> Changes:
-        journal = table.journal()
-        changes, is_untrusted = journal.changes(self), table in inventory.untrusted
-        cause = _STOCK if is_untrusted else _OLDER_TRACE
-        is_whole = is_untrusted or (changes is None and journal.has_lost_track)
-        is_table = table.is_looked_up or table.name.endswith("embeddings")
-        is_worth_saying = is_table and table.variable.shape[0] >= MANY_ROWS
-        if is_whole and is_worth_saying and table.name not in self._said:
-            self._said.add(table.name)
-            message = f"Every delta holds all of '{table.name}', because {cause}."
-            warnings.warn(message, stacklevel=5)
-        return None if is_untrusted else changes
-
-    def _blocks(self, inventory: Inventory, is_whole: bool) -> list[Block]:
-        of_tables = {} if is_whole else {t: self._changes(t, inventory) for t in inventory.tables}
-        of_parts: dict[str, Changes] = {}
-        entries = list(inventory.entries.values())
-        for books in inventory.books.values():
-            entries += books.entries().values()
-            table = inventory.table_of[key_of(books.ledger.state()["stamps"])]
-            if (changes := of_tables.get(table)) is not None:
-                turns, history = self._ledger_changes(books)
-                of_tables[table] = np.union1d(changes, turns)
-                of_parts[key_of(books.ledger.state()["history"])] = history
-        of_parts.update((key, of_tables.get(table)) for key, table in inventory.table_of.items())
-        return [
-            block
-            for entry in entries
-            for offset, part in entry.shards()
-            for block in entry.blocks(offset, part, of_parts.get(key_of(part)))
-        ]
-
-    def _ledger_changes(self, books: Books) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that have had their turn since the last save, and the history's changed rows."""
-        then, old = self._ledgers_then[books.name]
-        _, now, history = (read(local(book)) for book in books.ledger.state().values())
-        steps = tf.range(then, tf.minimum(now, then + HISTORY), dtype=tf.int64) + 1
-        return np.asarray(books.ledger.turns(steps).ids), np.flatnonzero(
-            (old != history.numpy()).any(1)
-        )
 
     # Restoring.
 
@@ -235,16 +176,14 @@ class Checkpoints:
                 problems = self._restore(inventory)
             except Damaged:  # The trainer has pruned the chain, and so has a newer one.
                 problems = self._restore(inventory)
-        if problems and self._last and problems[0] not in self._said:
-            self._said.add(problems[0])
-            message = f"Restored step {self._last.step}, and no later one: {problems[0]}."
-            warnings.warn(message, stacklevel=2)
+        if problems and self._last:
+            self._warn(f"Restored step {self._last.step}, and no later one: {problems[0]}.")
         return None if self._last is None else self._last.step
 
     def _restore(self, inventory: Inventory) -> list[str]:
         optimizer = self._optimizer
-        follows = optimizer is None and not inventory.books and not _has_changed(inventory, self)
-        last = self._last if follows and self._digest == inventory.digest() else None
+        follows = optimizer is None and not inventory.books and self._digest == inventory.digest()
+        last = self._last if follows and self._mark.is_current(inventory) else None
         chain, problems = newest_chain(
             self._folder,
             last,
@@ -265,12 +204,7 @@ class Checkpoints:
             for layer in stock.layers_of(optimizer) if chain[-1].step else ():
                 if isinstance(layer, Base):
                     layer._after_restoring()
-            self._remember(chain[-1], inventory)
+            self._last, self._mark = chain[-1], Mark(inventory)
         if optimizer is None:
             self._shadows, self._digest = shadows, inventory.digest()
         return problems
-
-
-def _has_changed(inventory: Inventory, reader: Any) -> bool:
-    changes = (table.journal().changes(reader) for table in inventory.tables)
-    return any(rows is None or len(rows) for rows in changes)

@@ -27,6 +27,8 @@ from tf_sparse_optim.tables._checkpoints.entry import Entry
 
 OPTIMIZER = "optimizer/"
 MANY_ROWS = 1024  # Any other weight with fewer is saved whole each time.
+_STOCK = "a stock optimizer trains it. Use one from tso.optimizers, or freeze the layer"
+_ANOTHER = "its exact optimizer is not the model's. Call `model.compile(optimizer)`"
 
 
 def _has_journal(layer: Any, weight: Variable) -> bool:
@@ -75,7 +77,7 @@ class Inventory:
 
     Attributes:
         table_of: By the key of each shard of an entry, the table that has the same rows.
-        untrusted: The tables that a stock optimizer may write unheard.
+        always_whole: The tables that no delta can follow, with the cause and the cure.
     """
 
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
@@ -99,15 +101,15 @@ class Inventory:
             own = [v for v in own_state_of(layer) if key_of(parts(v)[0]) not in self._names]
             for index, variable in enumerate({key_of(v): v for v in own}.values()):
                 self._add(Entry(f"{prefix}/{index}", parts(variable)))
-        self.untrusted = [
-            table
+        self.always_whole = {
+            table: _STOCK
             for layer, weight in held
             for part in parts(weight)
             if (table := self.table_of.get(key_of(part)))
             and layer.trainable
             and part.trainable
             and not _trains_with_ours(optimizer, table)
-        ]
+        }
         self._add_ledgers()
 
     def _add(self, entry: Entry) -> None:
@@ -138,8 +140,9 @@ class Inventory:
                 if (ledger := Table.of(part).ledger) is None:
                     continue
                 slots = [self._names.get(key_of(slot), "") for slot in ledger.slots]
-                if not all(slots):  # It is another optimizer's.
+                if not all(slots):
                     ledger.settle()
+                    self.always_whole[Table.of(part)] = _ANOTHER
                     continue
                 books = Books(ledger, [weight.name, *slots], offset, int(part.shape[0]))
                 self.books[books.name] = books
