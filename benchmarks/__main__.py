@@ -13,7 +13,7 @@ from benchmarks.environments import ROOT
 
 NAMES = (
     *("whole_step", "table", "shapes", "options", "accuracy", "importing"),
-    *("crossbar", "chip_models", "sliced", "solvers", "huge_table"),
+    *("crossbar", "chip_models", "analog", "sliced", "solvers", "huge_table"),
 )
 
 

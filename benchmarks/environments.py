@@ -34,6 +34,11 @@ _INSTALLS = {
         + ([] if _IS_ARM else ["tensorflow-addons==0.23.*"])
     ],
     "torch": [["torch==2.13.0", "numpy"], ["--no-deps", "fbgemm-gpu-cpu==1.8.0"]],
+    # aihwkit's wheel fails in torch 2.9 and 2.13. badcrossbar needs Cairo only for its plots.
+    "analog": [
+        ["aihwkit==1.1.0", "torch==2.10.0", "pathvalidate", "sigfig"],
+        ["--no-deps", "badcrossbar==1.1.0"],
+    ],
     # keras-hub 0.32 works with neither Keras 3.16 nor tokenizers 1.
     "hub": [
         ["keras-hub==0.32.0", "keras==3.15.*", "tokenizers<1", "huggingface_hub", "safetensors"],

@@ -44,6 +44,15 @@ class CrossbarOp {
     config.weight_range = ranges.data<double>()[1];
     config.device.read_seed = *read_seed.data<int64_t>();
     config.device.normals = normals.data<int16_t>();
+    if (context.inputs() > 6) {  // The fresh chip of a training step.
+      const Tensor fresh = context.Input(6);
+      Require(context.inputs() == 7 && fresh.size() == 2, "Expected one seed and one strength.");
+      const double seed = fresh.data<double>()[0], strength = fresh.data<double>()[1];
+      Require(seed >= 0 && seed <= UINT32_MAX, "A chip's seed must have 32 bits, got ", seed);
+      config.device.chip_seed = static_cast<uint32_t>(seed);
+      config.device.program_noise *= static_cast<float>(strength);
+      config.device.read_noise *= static_cast<float>(strength);
+    }
     crossbar::Check(config);
     Require(config.ideal() || normals.size() == crossbar::kNormals, "Expected ", crossbar::kNormals,
             " normals, got ", normals.size());
@@ -88,13 +97,13 @@ class CrossbarOp {
 const Registration<CrossbarOp> kCrossbar({
     "TsoCrossbar",
     {"inputs: T", "kernel: T", "ranges: double", "normals: int16", "read_seed: int64",
-     "peaks: double"},
+     "peaks: double", "fresh: N * double"},
     {"outputs: T"},
     {"T: {float, double, int64}", "window: list(int)", "groups: int", "rows: int",
      "weight_bits: int", "input_bits: int", "cell_bits: int", "dac_bits: int", "adc_step: int",
      "adc_top: int", "fraction_bits: int = 0", "program_noise: float = 0", "read_noise: float = 0",
      "drift: float = 1", "stuck_off: int = 0", "stuck: int = 0", "chip_seed: int = 0",
-     "weight_shift: int = 0", "threads: int"},
+     "weight_shift: int = 0", "N: int >= 0", "threads: int"},
 });
 
 }  // namespace

@@ -215,13 +215,15 @@ def test_bad_operands():
         {"read_noise": 1.0},
         {"peaks": [1.0]},
         {"weight_shift": 25},
+        {"fresh": [[1.0]]},
+        {"fresh": [[-1.0, 1.0]]},
     ],
 )
 def test_the_op_refuses_what_it_cannot_run(native, change):
     good = {"inputs": tf.ones([2, 1, 1, 3]), "kernel": tf.ones([1, 1, 3, 2]), "ranges": [0.0, 0.0]}
     good |= {"normals": [], "read_seed": 0, "window": [1, 1, 1, 1], "groups": 1, "threads": 1}
     good |= {"rows": 8, "weight_bits": 8, "input_bits": 8, "cell_bits": 2, "dac_bits": 1}
-    good |= {"adc_step": 1, "adc_top": 255, "peaks": []}
+    good |= {"adc_step": 1, "adc_top": 255, "peaks": [], "fresh": []}
     assert_array_equal(kernels().tso_crossbar(**good), 3)
     with pytest.raises(tf.errors.InvalidArgumentError):
         kernels().tso_crossbar(**{**good, **change})

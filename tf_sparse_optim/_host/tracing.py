@@ -13,6 +13,16 @@ def in_function() -> bool:
     return tf.inside_function() and not tf.executing_eagerly()
 
 
+def is_in_reach(tensor: tf.Tensor) -> bool:
+    """Whether it was made by the code that runs, or around the loop or branch that this is in."""
+    if tf.executing_eagerly() or not tf.is_symbolic_tensor(tensor):
+        return tf.executing_eagerly() and not tf.is_symbolic_tensor(tensor)
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not tensor.graph and getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph is tensor.graph
+
+
 def outermost_graph() -> tf.Graph | None:
     """The function being traced, or the one within whose trace that is. None if eager."""
     if tf.executing_eagerly():

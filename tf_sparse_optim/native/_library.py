@@ -20,6 +20,7 @@ FAMILIES = {
     "sliced training": True,
     "SDCA's scatter": True,
     "crossbars": False,
+    "analog tiles and pulses": False,
     "SDCA's sweep and k-means": False,
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.keras.cloning import has_graph
-from tf_sparse_optim._host.keras_api import keras
+from tf_sparse_optim._host.keras_api import KERAS_3, keras
 
 # Names of attributes, keys and indices. A layer's own name will not do, as most are generated.
 Path = tuple[str | int, ...]
@@ -23,8 +23,28 @@ def set_untracked(layer: Any, name: str, value: Any) -> None:
         object.__setattr__(layer, name, value)
 
 
+class Attachment(keras.layers.Layer):
+    """Further weights of a layer, whose own saving knows only those that it was born with."""
+
+
+def attach(layer: Any, name: str, part: Attachment | None) -> None:
+    """Puts it in place of any that a layer has under this name, even if the layer is built."""
+    if (old := vars(layer).get(name)) is not None:
+        if KERAS_3:  # Private, here and below: Keras 3 offers no way to change a built layer.
+            layer._layers[:] = [it for it in layer._layers if it is not old]
+            layer._tracker.stored_ids["layers"].discard(id(old))
+        delattr(layer, name)
+    if part is None:
+        return
+    if was_locked := KERAS_3 and layer._tracker.locked:
+        layer._tracker.unlock()
+    setattr(layer, name, part)
+    if was_locked:
+        layer._tracker.lock()
+
+
 def _is_part(value: Any) -> bool:
-    others = keras.metrics.Metric | keras.layers.InputLayer
+    others = keras.metrics.Metric | keras.layers.InputLayer | Attachment
     return isinstance(value, keras.layers.Layer) and not isinstance(value, others)
 
 

@@ -5,17 +5,14 @@ import math
 import random
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.keras_api import register
-
-
-def _check(config: Any, name: str, check: Any, optional: bool = False, **limits: Any) -> None:
-    """Checks a field of a frozen config, and stores it as a plain Python number."""
-    value = getattr(config, name)
-    if not (optional and value is None):
-        object.__setattr__(config, name, check(name, value, **limits))
+from tf_sparse_optim.puma._crossbar.aware import HardwareAware
+from tf_sparse_optim.puma._crossbar.chip import NORMAL_UNIT, Chip
+from tf_sparse_optim.puma._crossbar.devices import COMPENSATIONS, MEASURED, Measured
+from tf_sparse_optim.puma._crossbar.fields import check_field, check_part, part_from
 
 
 @register
@@ -58,10 +55,12 @@ class Device:
 
     def __post_init__(self) -> None:
         for name in ("program_noise", "read_noise", "stuck_off", "stuck_on"):
-            _check(self, name, arguments.number, at_least=0, at_most=1, hint="It is a fraction.")
-        _check(self, "drift_exponent", arguments.number, at_least=0, at_most=1)
-        _check(self, "age", arguments.number, at_least=1e-6)
-        _check(self, "seed", arguments.integer, optional=True, at_least=0, at_most=2**32 - 1)
+            check_field(
+                self, name, arguments.number, at_least=0, at_most=1, hint="It is a fraction."
+            )
+        check_field(self, "drift_exponent", arguments.number, at_least=0, at_most=1)
+        check_field(self, "age", arguments.number, at_least=1e-6)
+        check_field(self, "seed", arguments.integer, optional=True, at_least=0, at_most=2**32 - 1)
         arguments.number("stuck_off + stuck_on", self.stuck_off + self.stuck_on, at_most=1)
 
     def get_config(self) -> dict[str, Any]:
@@ -95,13 +94,17 @@ class Crossbar:
         weight_range: The largest magnitude of a weight. None is the kernel's own.
         input_range: The largest magnitude of an input. None is each example's own, so that no
             example depends on its batch.
-        device: The flaws of the cells. None is ideal.
+        device: The flaws of the cells: a `Device`, or a `PCM`, `ReRAM` or `MeasuredDevice`, whose
+            range the levels divide evenly. None is ideal.
         range_per: Whose own range `input_range=None` is: each `"example"`'s, or each input
             `"vector"`'s, so that no token of a sequence depends on later ones.
         fill_from: Where a weight's bits go when they do not fill its slices. From the `"bottom"`
             the top slice holds the remainder; from the `"top"` it is full.
         row_order: How a convolution's kernel is unrolled. `"channels_last"` is height, width,
             channel; `"channels_first"` is channel, height, width, as in the PUMA authors' model.
+        compensation: Of a measured device's drift, as in `AnalogTile`. Each slice of each array
+            has its own factor, after the ADC.
+        training: A `HardwareAware`, for a fresh chip in each step. None trains on this one.
 
     Example:
 
@@ -122,32 +125,33 @@ class Crossbar:
     adc_step: int = 1
     weight_range: float | None = None
     input_range: float | None = None
-    device: Device | None = None
+    device: Device | Measured | None = None
     range_per: str = "example"
     fill_from: str = "bottom"
     row_order: str = "channels_last"
+    compensation: str | None = None
+    training: HardwareAware | None = None
 
     def __post_init__(self) -> None:
-        for name in ("rows", "cols"):
-            _check(self, name, arguments.integer, at_least=1, at_most=2**16)
+        check_shared_fields(self)
         for name in ("weight_bits", "input_bits"):
-            _check(self, name, arguments.integer, at_least=2, at_most=32, hint="One is the sign.")
+            check_field(
+                self, name, arguments.integer, at_least=2, at_most=32, hint="One is the sign."
+            )
         for name in ("cell_bits", "dac_bits"):
-            _check(self, name, arguments.integer, at_least=1, at_most=16)
+            check_field(self, name, arguments.integer, at_least=1, at_most=16)
         hint = "Pass None for a lossless converter."
-        _check(self, "adc_bits", arguments.integer, True, at_least=1, at_most=32, hint=hint)
-        _check(self, "adc_step", arguments.integer, at_least=1, at_most=2**32)
-        for name in ("weight_range", "input_range"):
-            _check(self, name, arguments.number, optional=True, at_least=1e-30, at_most=1e30)
-        if not isinstance(self.device, Device | None):
-            raise TypeError(f"`device` must be a tso.puma.Device or None, got {self.device!r}.")
-        arguments.choice("range_per", self.range_per, ("example", "vector"))
+        check_field(self, "adc_bits", arguments.integer, True, at_least=1, at_most=32, hint=hint)
+        check_field(self, "adc_step", arguments.integer, at_least=1, at_most=2**32)
+        check_field(self, "weight_range", arguments.number, True, **_RANGE)
+        check_part("device", self.device, Device, *MEASURED)
+        if self.compensation and isinstance(self.device, Device):
+            raise ValueError("`compensation` needs a PCM, ReRAM or MeasuredDevice, got a Device.")
         arguments.choice("fill_from", self.fill_from, ("bottom", "top"))
-        arguments.choice("row_order", self.row_order, ("channels_last", "channels_first"))
         form = Format(self)
         form.check_overflow(self.rows)
         is_noisy = form.program_noise or form.read_noise or form.stuck > form.stuck_off
-        if is_noisy and 2 * form.top_slice_bits < self.cell_bits:
+        if (is_noisy or form.measured) and 2 * form.top_slice_bits < self.cell_bits:
             warnings.warn(
                 f"With `weight_bits={self.weight_bits}` the top slice holds {form.top_slice_bits} "
                 f"of a cell's {self.cell_bits} bits, but has a whole cell's noise, which then "
@@ -158,13 +162,32 @@ class Crossbar:
 
     def get_config(self) -> dict[str, Any]:
         """The fields, as JSON can hold them."""
-        return dataclasses.asdict(self)
+        config = {**dataclasses.asdict(self), "device": self.device and self.device.get_config()}
+        for name in ("compensation", "training"):  # Unused, they leave a config as it was released.
+            if config[name] is None:
+                del config[name]
+        return config
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Crossbar":
         """The inverse of `get_config`."""
-        device = config.get("device")
-        return cls(**{**config, "device": None if device is None else Device.from_config(device)})
+        device = part_from(config.get("device"), Device, *MEASURED)
+        training = part_from(config.get("training"), HardwareAware)
+        return cls(**{**config, "device": device, "training": training})
+
+
+_RANGE = {"at_least": 1e-30, "at_most": 1e30}
+
+
+def check_shared_fields(design: Any) -> None:
+    """Those that a `Crossbar` and an `AnalogTile` both have."""
+    for name in ("rows", "cols"):
+        check_field(design, name, arguments.integer, at_least=1, at_most=2**16)
+    check_field(design, "input_range", arguments.number, True, **_RANGE)
+    arguments.choice("range_per", design.range_per, ("example", "vector"))
+    arguments.choice("row_order", design.row_order, ("channels_last", "channels_first"))
+    arguments.choice("compensation", design.compensation, COMPENSATIONS)
+    check_part("training", design.training, HardwareAware)
 
 
 def as_crossbar(crossbar: Any, name: str = "crossbar") -> Crossbar:
@@ -174,21 +197,19 @@ def as_crossbar(crossbar: Any, name: str = "crossbar") -> Crossbar:
     return crossbar or Crossbar()
 
 
-def with_seed(crossbar: Crossbar, seed: int) -> Crossbar:
-    """The same design on another chip."""
-    assert crossbar.device is not None
-    return dataclasses.replace(crossbar, device=dataclasses.replace(crossbar.device, seed=seed))
+D = TypeVar("D", bound=Any)  # A design of either kind.
 
 
-def seeded(crossbar: Crossbar) -> Crossbar:
+def with_device(design: D, **changes: Any) -> D:
+    """The same design on another chip, or at another time."""
+    return dataclasses.replace(design, device=dataclasses.replace(design.device, **changes))
+
+
+def seeded(design: D) -> D:
     """One particular chip. `keras.utils.set_random_seed` governs the draw."""
-    if crossbar.device is None or crossbar.device.seed is not None:
-        return crossbar
-    return with_seed(crossbar, random.getrandbits(32))
-
-
-# One standard deviation, in the table of normal quantiles.
-NORMAL_UNIT = 4096
+    if design.device is None or design.device.seed is not None:
+        return design
+    return with_device(design, seed=random.getrandbits(32))
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -206,8 +227,8 @@ class Format:
     negative one. Conductances are integers, `2**fraction_bits` to a level, so sums are exact.
     """
 
-    def __init__(self, crossbar: Crossbar) -> None:
-        self.crossbar = crossbar
+    def __init__(self, crossbar: Crossbar, chip: Chip | None = None) -> None:
+        self.crossbar, self.chip = crossbar, chip or Chip.of(crossbar.device)
         self.slices = ceil_div(crossbar.weight_bits - 1, crossbar.cell_bits)
         self.planes = 2 * self.slices
         spare_bits = self.slices * crossbar.cell_bits - (crossbar.weight_bits - 1)
@@ -221,7 +242,8 @@ class Format:
         self.top_digit = 2**crossbar.dac_bits - 1
         self.adc_top = 2**62 if crossbar.adc_bits is None else 2**crossbar.adc_bits - 1
 
-        device = crossbar.device
+        self.measured = crossbar.device if isinstance(crossbar.device, MEASURED) else None
+        device = crossbar.device if isinstance(crossbar.device, Device) else None
         self.drift = device.age**-device.drift_exponent if device else 1.0
         self.ideal = device is None or not (
             device.program_noise
@@ -233,19 +255,18 @@ class Format:
         self.fraction_bits = 0 if self.ideal else max(16 - crossbar.cell_bits, 4)
         self.full_scale = self.top_cell << self.fraction_bits
         # Bits below a level that sums keep, where only their total is rounded.
-        is_unrounded = crossbar.adc_bits is None and crossbar.adc_step == 1
-        self.kept_bits = self.fraction_bits if is_unrounded else 0
+        self.is_unrounded = crossbar.adc_bits is None and crossbar.adc_step == 1
+        self.kept_bits = self.fraction_bits if self.is_unrounded else 0
         self.divisor = crossbar.adc_step << self.fraction_bits >> self.kept_bits
         self.program_noise = device.program_noise * self.full_scale / NORMAL_UNIT if device else 0.0
         self.read_noise = device.read_noise * self.full_scale if device else 0.0
         self.stuck_off = round(device.stuck_off * 2**32) if device else 0
         self.stuck = round((device.stuck_off + device.stuck_on) * 2**32) if device else 0
-        self.chip_seed = (device.seed or 0) if device else 0
 
     @property
     def only_clips(self) -> bool:
         """Whether a sum within the ADC's range comes back unchanged."""
-        return self.ideal and self.crossbar.adc_step == 1
+        return self.ideal and not self.measured and self.crossbar.adc_step == 1
 
     def lossless(self, rows: int) -> bool:
         """Whether every sum of `rows` cells comes back unchanged, whatever the weights."""

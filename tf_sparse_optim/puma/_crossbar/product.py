@@ -1,6 +1,8 @@
 """The crossbar product on either path, and its straight-through gradient."""
 
+import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,10 @@ import tensorflow as tf
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim.native import _library
 from tf_sparse_optim.native._choice import kernels
-from tf_sparse_optim.puma._crossbar import cells as _cells
 from tf_sparse_optim.puma._crossbar import codes as _codes
+from tf_sparse_optim.puma._crossbar import measured as _measured
 from tf_sparse_optim.puma._crossbar import steps as _steps
+from tf_sparse_optim.puma._crossbar.chip import Backward, Chip, normals
 from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar, seeded, top_code
 from tf_sparse_optim.puma._crossbar.window import Window, shape_of
 
@@ -20,17 +23,19 @@ def _native(
     x: tf.Tensor, kernel: tf.Tensor, window: Window, form: Format, peaks: tf.Tensor | None = None
 ) -> tf.Tensor | None:
     """The result of the native op, or None where it cannot run."""
-    ops = kernels(x, kernel)
+    ops = None if form.measured else kernels(x, kernel)
     if ops is None:
         return None
-    c = form.crossbar
+    c, chip = form.crossbar, form.chip
+    fresh = [tf.cast(it, tf.float64) for it in (chip.seed, chip.strength) if chip.is_fresh]
     outputs = ops.tso_crossbar(
         x,
         kernel,
         ranges=np.array([c.input_range or 0.0, c.weight_range or 0.0]),
-        normals=np.zeros(0, np.int16) if form.ideal else _cells.normals(),
+        normals=np.zeros(0, np.int16) if form.ideal else normals(),
         read_seed=tf.random.uniform([], 0, 2**62, tf.int64) if form.read_noise else 0,
         peaks=np.zeros(0) if peaks is None else peaks,
+        fresh=[tf.stack(fresh)] if fresh else [],
         window=[*window.strides, *window.dilation],
         groups=window.groups,
         rows=c.rows,
@@ -47,7 +52,7 @@ def _native(
         drift=form.drift,
         stuck_off=form.stuck_off,
         stuck=form.stuck,
-        chip_seed=form.chip_seed,
+        chip_seed=0 if fresh else chip.seed,
         threads=_library.threads(),
     )
     if not tf.executing_eagerly():
@@ -56,32 +61,51 @@ def _native(
     return outputs
 
 
+def input_range(x: tf.Tensor, fixed: float | None, peaks: tf.Tensor | None) -> tf.Tensor:
+    """Of each example."""
+    return _codes.range_of(x if peaks is None else peaks[:, None, None, None], fixed, [1, 2, 3])
+
+
 def ranges(
     x: tf.Tensor, kernel: tf.Tensor, crossbar: Crossbar, peaks: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The range of each example, and of the kernel."""
-    x = x if peaks is None else peaks[:, None, None, None]
-    x_range = _codes.range_of(x, crossbar.input_range, axis=[1, 2, 3])
+    x_range = input_range(x, crossbar.input_range, peaks)
     return x_range, _codes.range_of(kernel, crossbar.weight_range)
 
 
+def _weight_codes(kernel: tf.Tensor, window: Window, crossbar: Crossbar) -> tf.Tensor:
+    w_range = _codes.range_of(kernel, crossbar.weight_range)
+    return window.matrices(_codes.encode(kernel, w_range, crossbar.weight_bits))
+
+
 def forward(
-    x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar, peaks: tf.Tensor | None
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    window: Window,
+    crossbar: Crossbar,
+    peaks: tf.Tensor | None,
+    chip: Chip | None = None,
 ) -> tf.Tensor:
     """Quantizes float32 or float64 images and a kernel, multiplies them, and scales the result.
 
     `peaks`, if given, stand in for the largest magnitude of each example.
     """
-    form = Format(crossbar)
+    form = Format(crossbar, chip)
     outputs = _native(x, kernel, window, form, peaks)
     if outputs is not None:
         return outputs
+
+    def program(kernel: tf.Tensor, chip: Chip) -> Sequence[tf.Tensor]:
+        codes = _weight_codes(kernel, window, crossbar)
+        return _measured.program(codes, Format(crossbar, chip), kernel.dtype)
+
     x_range, w_range = ranges(x, kernel, crossbar, peaks)
-    totals = _steps.product(
-        window.vectors(_codes.encode(x, x_range, crossbar.input_bits)),
-        window.matrices(_codes.encode(kernel, w_range, crossbar.weight_bits)),
-        form,
-    )
+    vectors = window.vectors(_codes.encode(x, x_range, crossbar.input_bits))
+    if form.measured:
+        totals = _measured.product(vectors, form.chip.programmed(kernel, program), form)
+    else:
+        totals = _steps.product(vectors, _weight_codes(kernel, window, crossbar), form)
     totals = tf.reshape(tf.transpose(totals, [1, 0, 2]), window.output_shape(x, kernel))
     unit = 1 / (float(top_code(crossbar.input_bits)) * top_code(crossbar.weight_bits))
     return tf.cast(tf.cast(totals, tf.float64) * (x_range * w_range * unit), x.dtype)
@@ -93,56 +117,93 @@ def _unless_clipped(gradient: tf.Tensor, value: tf.Tensor, limit: float | None) 
     return tf.where(tf.abs(value) > limit, tf.zeros((), gradient.dtype), gradient)
 
 
-def _snapped(value: tf.Tensor, extent: tf.Tensor, bits: int, limit: float | None) -> tf.Tensor:
-    """Itself straight-through, for whoever differentiates a gradient."""
-    zero = _unless_clipped(value - tf.stop_gradient(value), value, limit)
-    return tf.stop_gradient(_codes.snap(value, extent, bits)) + zero
-
-
-def _trainable(
-    x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar, peaks: tf.Tensor | None
+def straight_through(
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    window: Window,
+    outputs: tf.Tensor,
+    as_used: Callable[[], Sequence[tf.Tensor]],
+    limits: Sequence[float | None],
+    chip: Chip,
 ) -> tf.Tensor:
-    """`forward`, with the gradients of the float product of the quantized operands."""
+    """The outputs, with the gradients of the float product of the operands `as_used`."""
 
     @tf.custom_gradient
-    def product(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            x_range, w_range = ranges(x, kernel, crossbar, peaks)
+    def product(x: tf.Tensor, kernel: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, None]:
+            # Themselves straight-through, for whoever differentiates a gradient.
             operands = [
-                _snapped(x, x_range, crossbar.input_bits, crossbar.input_range),
-                _snapped(kernel, w_range, crossbar.weight_bits, crossbar.weight_range),
+                tf.stop_gradient(used) + _unless_clipped(it - tf.stop_gradient(it), it, limit)
+                for used, it, limit in zip(as_used(), (x, kernel), limits)
             ]
             with tf.GradientTape() as tape:
                 tape.watch(operands)
-                outputs = window.float_product(*operands)
-            to_x, to_kernel = tape.gradient(outputs, operands, tf.convert_to_tensor(upstream))
-            return (
-                _unless_clipped(to_x, x, crossbar.input_range),
-                _unless_clipped(to_kernel, kernel, crossbar.weight_range),
-            )
+                in_float = window.float_product(*operands)
+            error = tf.convert_to_tensor(upstream)
+            gradients = tape.gradient(in_float, operands, error)
+            to_x, to_kernel = map(_unless_clipped, gradients, (x, kernel), limits)
+            if chip.listener:
+                chip.listener(Backward(window, operands[0], error, to_kernel))
+            return to_x, to_kernel, None
 
-        operands = tf.stop_gradient(x), tf.stop_gradient(kernel)
-        return forward(*operands, window, crossbar, peaks), backward
+        return tf.identity(outputs), backward
 
-    return product(x, kernel)
+    return product(x, kernel, tf.stop_gradient(outputs))
 
 
-def multiply(x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar) -> tf.Tensor:
-    """`window.float_product(x, kernel)` as a crossbar makes it. Every kind of layer ends here."""
-    channels_first = crossbar.row_order == "channels_first" and math.prod(window.size) > 1
-    per_vector = crossbar.range_per == "vector" and crossbar.input_range is None
-    if window.rank == 2 and not channels_first and not per_vector:
-        return _trainable(x, kernel, window, crossbar, None)
-    vectors = window.unrolled(x, channels_first)
-    examples, count, _, rows = shape_of(vectors)
-    if per_vector:
-        vectors, peaks = tf.reshape(vectors, [examples * count, 1, 1, rows]), None
-    else:  # The patches may miss the largest input.
-        peaks = _codes.range_of(tf.stop_gradient(x), None, list(range(1, x.shape.rank)))
-        peaks = tf.reshape(peaks, [examples])
-    matrix = window.unrolled_kernel(kernel, channels_first)
-    outputs = _trainable(vectors, matrix, Window(groups=window.groups), crossbar, peaks)
-    return tf.reshape(outputs, window.output_shape(x, kernel))
+def trainable(
+    x: tf.Tensor, kernel: tf.Tensor, window: Window, crossbar: Crossbar, peaks: Any, chip: Chip
+) -> tf.Tensor:
+    """`forward`, with the gradients of the float product of the quantized operands."""
+    operands = tf.stop_gradient(x), tf.stop_gradient(kernel)
+
+    def as_used() -> Sequence[tf.Tensor]:
+        bits = crossbar.input_bits, crossbar.weight_bits
+        return list(map(_codes.snap, operands, ranges(*operands, crossbar, peaks), bits))
+
+    outputs = forward(*operands, window, crossbar, peaks, chip)
+    limits = crossbar.input_range, crossbar.weight_range
+    return straight_through(x, kernel, window, outputs, as_used, limits, chip)
+
+
+def _peaks(x: tf.Tensor, fixed: float | None = None) -> tf.Tensor:
+    """The range of each entry of the first axis."""
+    peaks = _codes.range_of(tf.stop_gradient(x), fixed, list(range(1, x.shape.rank)))
+    return tf.reshape(peaks, shape_of(x)[:1])
+
+
+def multiply(
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    window: Window,
+    design: Any,
+    chip: Chip,
+    product: Callable[..., tf.Tensor],
+    learned: tf.Tensor | None = None,
+) -> tf.Tensor:
+    """`window.float_product(x, kernel)` on a design of either kind. Every layer ends here.
+
+    `product` is that kind's `trainable`. A `learned` range above 0 replaces the design's.
+    """
+    channels_first = design.row_order == "channels_first" and math.prod(window.size) > 1
+    per_vector = design.range_per == "vector" and design.input_range is None
+    given, shape, peaks = x, window.output_shape(x, kernel), None
+    is_unrolled = window.rank != 2 or channels_first or per_vector
+    if is_unrolled:
+        x = window.unrolled(x, channels_first)
+        examples, count, _, rows = shape_of(x)
+        if per_vector:
+            x = given = tf.reshape(x, [examples * count, 1, 1, rows])
+        else:  # The patches may miss the largest input.
+            peaks = _peaks(given)
+        kernel = window.unrolled_kernel(kernel, channels_first)
+        window = Window(groups=window.groups)
+    if learned is not None:
+        own, learned = _peaks(given, design.input_range), tf.cast(learned, tf.float64)
+        peaks = tf.where((learned > 0) & ~tf.math.is_nan(own), tf.stop_gradient(learned), own)
+        design = dataclasses.replace(design, input_range=None)
+    outputs = product(x, kernel, window, design, peaks, chip)
+    return tf.reshape(outputs, shape) if is_unrolled else outputs
 
 
 def _matrix(name: str, codes: Any) -> tf.Tensor:
@@ -225,5 +286,9 @@ def integer_matmul(x_codes: Any, w_codes: Any, crossbar: Crossbar | None = None)
     x_top, w_top = top_code(crossbar.input_bits), top_code(crossbar.weight_bits)
     x_bottom = -x_top - 1 if form.twos_complement else -x_top
     valid = _within("x_codes", x, x_bottom, x_top) & _within("w_codes", w, -w_top, w_top)
-    totals = _steps.product(tf.cast(x, tf.int32)[None], tf.cast(w, tf.int32)[None], form)[0]
-    return tf.where(valid, totals, tf.constant(tf.int64.min, tf.int64))
+    x, w = tf.cast(x, tf.int32)[None], tf.cast(w, tf.int32)[None]
+    if form.measured:
+        totals = _measured.product(x, _measured.program(w, form, tf.float32), form)
+    else:
+        totals = _steps.product(x, w, form)
+    return tf.where(valid, totals[0], tf.constant(tf.int64.min, tf.int64))

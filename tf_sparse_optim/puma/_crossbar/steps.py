@@ -18,11 +18,11 @@ from tf_sparse_optim.puma._crossbar.config import Format, ceil_div
 Total = list[tf.Tensor]
 
 
-def _as_held(w: tf.Tensor, form: Format) -> tf.Tensor:
+def as_held(w: tf.Tensor, form: Format) -> tf.Tensor:
     return w * 2**form.weight_shift if form.weight_shift else w
 
 
-def _fold(count: int, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
+def fold(count: Any, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
     def body(i: tf.Tensor, old: Any) -> tuple[tf.Tensor, Any]:
         new = step(i, old)
         tf.nest.map_structure(lambda now, before: now.set_shape(before.shape), new, old)
@@ -37,7 +37,11 @@ def _signed_power(negative: tf.Tensor, exponent: tf.Tensor) -> tf.Tensor:
     return tf.where(negative, -power, power)
 
 
-def _digits(x: tf.Tensor, cycle: tf.Tensor, form: Format) -> tuple[tf.Tensor, tf.Tensor]:
+def plane_weight(plane: tf.Tensor, form: Format) -> tf.Tensor:
+    return _signed_power(tf.equal(plane % 2, 1), plane // 2 * form.crossbar.cell_bits)
+
+
+def digits_of(x: tf.Tensor, cycle: tf.Tensor, form: Format) -> tuple[tf.Tensor, tf.Tensor]:
     """What the DACs apply in a cycle, and what that cycle weighs."""
     if form.twos_complement:
         negative, shift = tf.equal(cycle, form.cycles - 1), cycle
@@ -63,7 +67,8 @@ def _rounded_sums(digits: tf.Tensor, cells: tf.Tensor, form: Format) -> tf.Tenso
         cells = tf.broadcast_to(cells, tf.concat([tf.shape(digits)[:1], tf.shape(cells)], 0))
     sums = tf.matmul(digits, cells)
     if form.read_noise:
-        deviation = form.read_noise * tf.sqrt(tf.reduce_sum(digits * digits, -1, keepdims=True))
+        each = form.chip.scaled(form.read_noise, sums.dtype)
+        deviation = each * tf.sqrt(tf.reduce_sum(digits * digits, -1, keepdims=True))
         sums += deviation * tf.cast(tf.random.normal(tf.shape(sums)), sums.dtype)
         return tf.cast(tf.math.rint(tf.maximum(sums, 0) / form.divisor), tf.int64)
     if form.divisor & (form.divisor - 1) == 0:
@@ -107,16 +112,16 @@ def _add_tile(total: Total, x: tf.Tensor, w: tf.Tensor, row: Any, form: Format) 
     def add_plane(plane: tf.Tensor, state: tuple[Total, tf.Tensor]) -> Any:
         total, rest = state
         cells = _cells.conductances(w, plane, row, form)
-        weight = _signed_power(tf.equal(plane % 2, 1), plane // 2 * form.crossbar.cell_bits)
+        weight = plane_weight(plane, form)
 
         def long_way() -> tuple[Total, tf.Tensor]:
             held = tf.cast(cells, _sum_type(form))
 
             def add_cycle(cycle: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
-                digits, worth = _digits(x, cycle, form)
+                digits, worth = digits_of(x, cycle, form)
                 return levels + tf.minimum(_rounded_sums(digits, held, form), form.adc_top) * worth
 
-            levels = _fold(form.cycles, add_cycle, tf.zeros_like(total[0]))
+            levels = fold(form.cycles, add_cycle, tf.zeros_like(total[0]))
             return _added(total, levels, weight * form.crossbar.adc_step, form), rest
 
         if not form.only_clips:
@@ -125,7 +130,7 @@ def _add_tile(total: Total, x: tf.Tensor, w: tf.Tensor, row: Any, form: Format) 
         may_clip = tf.reduce_any(sums > form.adc_top // form.top_digit)
         return tf.cond(may_clip, long_way, lambda: (total, rest + cells * tf.cast(weight, w.dtype)))
 
-    total, rest = _fold(form.planes, add_plane, (total, tf.zeros_like(w)))
+    total, rest = fold(form.planes, add_plane, (total, tf.zeros_like(w)))
     return [total[0] + _exact(x, rest)] if form.only_clips else total
 
 
@@ -135,7 +140,7 @@ def product(x: tf.Tensor, w: tf.Tensor, form: Format) -> tf.Tensor:
     zeros = tf.zeros([groups, tf.shape(x)[1], tf.shape(w)[2]], tf.int64)
     if depth == 0:
         return zeros
-    total, w = [zeros] * (2 if form.kept_bits else 1), _as_held(w, form)
+    total, w = [zeros] * (2 if form.kept_bits else 1), as_held(w, form)
     rows = min(form.crossbar.rows, depth)
     if rows == depth:
         return _rounded_total(_add_tile(total, x, w, 0, form), form)
@@ -148,15 +153,15 @@ def product(x: tf.Tensor, w: tf.Tensor, form: Format) -> tf.Tensor:
         x_tile, w_tile = tf.gather(x, tile, axis=2), tf.gather(w, tile, axis=1)
         return _add_tile(total, x_tile, w_tile, tile * rows, form)
 
-    return _rounded_total(_fold(tiles, add_tile, total), form)
+    return _rounded_total(fold(tiles, add_tile, total), form)
 
 
 def unclipped_levels(x: tf.Tensor, w: tf.Tensor, form: Format) -> Iterator[tf.Tensor]:
     """Every conversion's level before clipping, a plane of a tile at a time. For small samples."""
-    rows, w = form.crossbar.rows, _as_held(w, form)
+    rows, w = form.crossbar.rows, as_held(w, form)
     cycles = tf.range(form.cycles)[:, None, None, None]
     for row in range(0, w.shape[1], rows):
-        digits = tf.cast(_digits(x[..., row : row + rows], cycles, form)[0], _sum_type(form))
+        digits = tf.cast(digits_of(x[..., row : row + rows], cycles, form)[0], _sum_type(form))
         for plane in range(form.planes):
             cells = _cells.conductances(w[:, row : row + rows], plane, row, form)
             yield _rounded_sums(digits, tf.cast(cells, digits.dtype), form)

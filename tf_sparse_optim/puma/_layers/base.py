@@ -3,23 +3,29 @@
 import contextvars
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import tensorflow as tf
 
+from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.keras.tree import set_untracked
-from tf_sparse_optim._host.keras_api import current, keras
-from tf_sparse_optim.puma._crossbar import product as _product
-from tf_sparse_optim.puma._crossbar.config import Crossbar, Format
+from tf_sparse_optim._host.keras_api import Variable, current, keras
+from tf_sparse_optim.puma._analog import program as _program
+from tf_sparse_optim.puma._analog.config import AnalogTile
+from tf_sparse_optim.puma._crossbar.chip import Chip
 from tf_sparse_optim.puma._crossbar.window import Window, shape_of
+from tf_sparse_optim.puma._layers import aware, designs
+from tf_sparse_optim.puma._layers.designs import Design
+from tf_sparse_optim.puma._layers.memory import Memory
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """The hardware of one kernel, and whether `calibrate` chose its range and step."""
 
-    crossbar: Crossbar
+    crossbar: Design
     calibrated: bool = False
 
 
@@ -42,7 +48,7 @@ class Site(NamedTuple):
         return self.layer._placements[self.name]
 
     @property
-    def crossbar(self) -> Crossbar:
+    def crossbar(self) -> Design:
         return self.placement.crossbar
 
     @property
@@ -52,6 +58,48 @@ class Site(NamedTuple):
     def place(self, placement: Placement) -> None:
         placements = {**self.layer._placements, self.name: placement}
         set_untracked(self.layer, "_placements", placements)
+        aware.provide(self.layer, self.name, placement.crossbar.training)
+        self.memory.follow(placement.crossbar)
+
+    @property
+    def memory(self) -> Memory:
+        return _memories.setdefault(self.layer, {}).setdefault(self.name, Memory())
+
+    @property
+    def in_use(self) -> Placement:
+        """With any range that training has learned, as if it had been calibrated. Eager only."""
+        if not (learned := aware.learned_range(self.layer, self.name)):
+            return self.placement
+        return Placement(dataclasses.replace(self.crossbar, input_range=learned), True)
+
+    def replace(self, placement: Placement) -> None:
+        """`place`, where the design's range also overrules a learned one."""
+        self.place(placement)
+        aware.overrule_range(self.layer, self.name, placement.crossbar.input_range)
+
+    def multiply(self, operands: "Operands") -> tf.Tensor:
+        x, design, chip = operands.x, self.crossbar, self.memory.chip(self.crossbar)
+        learned = None
+        if state := aware.state_of(self.layer, self.name):
+            x, chip, learned = state.prepare(x, design, chip)
+        return designs.multiply(x, operands.kernel, operands.window, design, chip, learned)
+
+    def unrolled(self, kernel: tf.Tensor) -> tf.Tensor:
+        """A tensor like the site's variable, as `[groups, rows, columns]`."""
+        kernel = self.layer._as_multiplied(self.name, kernel)
+        if self.crossbar.row_order == "channels_first" and (taps := kernel.shape.rank - 2):
+            kernel = tf.transpose(kernel, [taps, *range(taps), taps + 1])
+        return Window(groups=self.matrices.groups).matrices(kernel)
+
+
+# Outside the layers, so that no copy or file of one gets them.
+_memories: "weakref.WeakKeyDictionary[CrossbarLayer, dict[str, Memory]]"
+_memories = weakref.WeakKeyDictionary()
+
+
+def known_sites() -> list[Site]:
+    """Of every living layer that has been placed or called."""
+    return [site for layer in list(_memories) for site in sites_of(layer)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +110,6 @@ class Operands:
     kernel: tf.Tensor
     window: Window
     filled: Any = 1
-
-    def on(self, crossbar: Crossbar) -> tf.Tensor:
-        return _product.multiply(self.x, self.kernel, self.window, crossbar)
 
     def in_float(self) -> tf.Tensor:
         return self.window.float_product(self.x, self.kernel)
@@ -98,15 +143,58 @@ class CrossbarLayer(keras.layers.Layer):
         *rows, columns = getattr(self, site).shape
         return Matrices(1, math.prod(rows), columns)
 
+    def _variable_of(self, site: str) -> Variable:
+        return getattr(self, site)
+
+    def _as_multiplied(self, site: str, kernel: tf.Tensor) -> tf.Tensor:
+        """A tensor like the site's variable, as `[*taps, channels of a group, filters]`."""
+        return kernel
+
     @property
-    def crossbar(self) -> Crossbar:
+    def crossbar(self) -> Design:
         """The hardware, with the device's seed filled in. `convert` moves a model to another."""
         return self._placements[self._site_names()[0]].crossbar
 
     @property
-    def crossbars(self) -> dict[str, Crossbar]:
+    def crossbars(self) -> dict[str, Design]:
         """The hardware of each kernel, by name. A recurrent cell, for one, has several."""
         return {name: self._placements[name].crossbar for name in self._site_names()}
+
+    def conductances(self, target: bool = False, kernel: str | None = None) -> tf.Tensor:
+        """What an `AnalogTile`'s cells hold now, in microsiemens, before the wires.
+
+        The shape is `[2, in, out]` for pairs, positive first, and else `[1, in, out]`. A
+        convolution is unrolled. Groups lie side by side, each with any unit column last.
+
+        Args:
+            target: True gives what they were asked to hold.
+            kernel: One of the names in `crossbars`. None is the first.
+        """
+        site, tile, weights = self._analog(kernel, "conductances")
+        cells = _program.conductances(site.unrolled(weights), Chip.of(tile.device), tile, target)
+        return tf.reshape(tf.transpose(cells, [0, 2, 1, 3]), [len(cells), cells.shape[2], -1])
+
+    def effective_kernel(self, kernel: str | None = None) -> tf.Tensor:
+        """The weights that an `AnalogTile`'s cells amount to, with wires, compensation and scales.
+
+        It has the shape of the layer's own kernel.
+
+        Args:
+            kernel: One of the names in `crossbars`. None is the first.
+        """
+        site, tile, weights = self._analog(kernel, "effective_kernel")
+        held = _program.program(site.unrolled(weights), Chip.of(tile.device), tile)
+        matrices = _program.effective_matrices(held, site.matrices.rows, tile)
+        return folded(site, matrices, weights)
+
+    def _analog(self, name: str | None, method: str) -> tuple[Site, AnalogTile, tf.Tensor]:
+        names = self._site_names()
+        site = Site(self, arguments.choice("kernel", name or names[0], names))
+        if not isinstance(site.crossbar, AnalogTile):
+            raise TypeError(f"`{method}` needs an AnalogTile, and `{self.name}` is on a Crossbar.")
+        if not self.built:
+            raise ValueError(f"`{self.name}` has no weights yet. Call it once.")
+        return site, site.crossbar, self._operand(self._variable_of(site.name))
 
     def enable_lora(self, *args: Any, **kwargs: Any) -> None:
         refuse("LoRA")
@@ -128,10 +216,10 @@ class CrossbarLayer(keras.layers.Layer):
                 "hardware. Make a layer of the original class, and convert it."
             )
         site = Site(self, name)
-        Format(site.crossbar).check_overflow(math.prod(operands.kernel.shape[:-1]))
+        designs.check_overflow(site.crossbar, math.prod(operands.kernel.shape[:-1]))
         if (replacement := stand_in.get()) is not None:
             return replacement(site, operands)
-        return operands.on(site.crossbar)
+        return site.multiply(operands)
 
     @tf.autograph.experimental.do_not_convert
     def _matmul(self, name: str, inputs: Any, kernel: Any) -> tf.Tensor:
@@ -149,6 +237,13 @@ class CrossbarLayer(keras.layers.Layer):
 
     def _activated(self, outputs: tf.Tensor) -> tf.Tensor:
         return outputs if self.activation is None else self.activation(outputs)
+
+
+def folded(site: Site, matrices: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """The inverse of `site.unrolled`. What that leaves out of `kernel` stays."""
+    places = site.unrolled(tf.reshape(tf.range(math.prod(kernel.shape)), kernel.shape))
+    flat = tf.reshape(kernel, [-1]), tf.reshape(places, [-1, 1]), tf.reshape(matrices, [-1])
+    return tf.reshape(tf.tensor_scatter_nd_update(*flat), kernel.shape)
 
 
 def sites_of(layer: Any) -> list[Site]:

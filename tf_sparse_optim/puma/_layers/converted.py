@@ -17,7 +17,7 @@ from tf_sparse_optim._host.keras.cloning import is_graph, is_stock
 from tf_sparse_optim._host.keras.products import step_through_cell
 from tf_sparse_optim._host.keras.tree import Path, children, set_untracked, walk
 from tf_sparse_optim._host.keras_api import KERAS_3, keras, register
-from tf_sparse_optim.puma._crossbar.config import Crossbar
+from tf_sparse_optim.puma._layers import designs
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Placement, Site, sites_of
 from tf_sparse_optim.puma._layers.kinds import kind_of, stock_base
 from tf_sparse_optim.puma._layers.layers import Conv2D, Dense
@@ -60,7 +60,7 @@ class Converted:
             (
                 tuple(it["path"]),
                 it["kernel"],
-                Placement(Crossbar.from_config(it["crossbar"]), it["calibrated"]),
+                Placement(designs.from_config(it["crossbar"]), it["calibrated"]),
             )
             for it in saved["kernels"]
         ]

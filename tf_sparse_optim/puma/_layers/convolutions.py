@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.keras.products import calls_convolution_op, depthwise_kernel_of
+from tf_sparse_optim._host.keras_api import Variable
 from tf_sparse_optim.puma._crossbar.window import Window, at_least_0, shape_of
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Matrices, Operands
 
@@ -72,6 +73,14 @@ class ConvKind(Sliding):
         *rows, filters = self.kernel.shape
         return Matrices(self.groups, math.prod(rows), filters // self.groups)
 
+    def _as_multiplied(self, site: str, kernel: tf.Tensor) -> tf.Tensor:
+        if type(self).convolution_op is not ConvKind.convolution_op:
+            raise TypeError(
+                f"`{self.name}` has a `convolution_op` of its own, so its kernel may not be what "
+                "the cells hold. They cannot be read back or pulsed."
+            )
+        return kernel
+
     def convolution_op(self, inputs: Any, kernel: Any) -> tf.Tensor:
         """Keras's hook for subclasses. As in the stock layer, causal padding is the caller's."""
         padding = "valid" if self.padding == "causal" else self.padding
@@ -92,6 +101,13 @@ class DepthwiseKind(Sliding):
     def _matrices(self, site: str) -> Matrices:
         *taps, channels, multiplier = depthwise_kernel_of(self).shape
         return Matrices(channels, math.prod(taps), multiplier)
+
+    def _variable_of(self, site: str) -> Variable:
+        return depthwise_kernel_of(self) if site == self._site_names()[0] else getattr(self, site)
+
+    def _as_multiplied(self, site: str, kernel: tf.Tensor) -> tf.Tensor:
+        is_first = site == self._site_names()[0]
+        return tf.reshape(kernel, [*kernel.shape[:-2], 1, -1]) if is_first else kernel
 
     def _depthwise(self, inputs: Any) -> tf.Tensor:
         name, kernel = self._site_names()[0], depthwise_kernel_of(self)
@@ -128,6 +144,9 @@ class TransposedKind(Sliding):
         *taps, filters, channels = self.kernel.shape
         return Matrices(1, math.prod(taps) * channels, filters)
 
+    def _as_multiplied(self, site: str, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.linalg.matrix_transpose(tf.reverse(kernel, list(range(kernel.shape.rank - 2))))
+
     def _output_sizes(self, sizes: list[Any], window: Window) -> list[Any]:
         axes, is_same = list(zip(sizes, window.strides, window.spans)), self.padding == "same"
         if self.output_padding is None:
@@ -149,10 +168,10 @@ class TransposedKind(Sliding):
             needed = wanted[axis] + span - 1
             pads.append([before, at_least_0(needed - before - sizes[axis] * stride)])
             cuts.append(slice(needed))
-        kernel = tf.reverse(tf.reshape(kernel, [*forward.size, *kernel.shape[-2:]]), axes)
+        kernel = tf.reshape(kernel, [*forward.size, *kernel.shape[-2:]])
         operands = Operands(
             _padded(x, pads)[tuple(cuts)],
-            tf.linalg.matrix_transpose(kernel),
+            self._as_multiplied("kernel", kernel),
             Window(forward.size, (1,) * forward.rank, forward.dilation),
             filled=math.prod(sizes) / math.prod(wanted),
         )

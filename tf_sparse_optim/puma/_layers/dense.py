@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_sparse_optim._host.keras_api import Variable
 from tf_sparse_optim.puma._crossbar.window import Window, shape_of
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Matrices, Operands
 
@@ -49,6 +50,10 @@ class EinsumKind(CrossbarLayer):
         sizes = dict(zip(self._terms()[1], self.kernel.shape))
         return Matrices(*(math.prod(sizes[letter] for letter in part) for part in self._axes()))
 
+    def _as_multiplied(self, site: str, kernel: tf.Tensor) -> tf.Tensor:
+        groups, rows, columns = self._axes()
+        return _arranged(kernel, list(self._terms()[1]), [], [], rows, groups + columns)
+
     @tf.autograph.experimental.do_not_convert
     def _einsum(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         terms, (groups, rows, columns) = self._terms(), self._axes()
@@ -62,7 +67,7 @@ class EinsumKind(CrossbarLayer):
         sizes = dict(zip(given + held, shape_of(x) + shape_of(kernel)))
         operands = Operands(
             _arranged(x, given, examples, free[len(examples) :], [], groups + rows),
-            _arranged(kernel, held, [], [], rows, groups + columns),
+            self._as_multiplied("kernel", kernel),
             Window(groups=self._matrices("kernel").groups),
         )
         found = free + groups + columns
@@ -80,11 +85,16 @@ class TiedHeadKind(CrossbarLayer):
     def _matrices(self, site: str) -> Matrices:
         return Matrices(1, self.output_dim, self.input_dim)
 
+    def _variable_of(self, site: str) -> Variable:
+        return self.embeddings if self.tie_weights else self.reverse_embeddings
+
+    def _as_multiplied(self, site: str, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.transpose(kernel) if self.tie_weights else kernel
+
     def call(self, inputs: Any, reverse: bool = False) -> tf.Tensor:
         if not reverse:
             return super().call(inputs)
-        tied = self.tie_weights
-        kernel = tf.transpose(self._operand(self.embeddings)) if tied else self.reverse_embeddings
+        kernel = self._as_multiplied("kernel", self._operand(self._variable_of("kernel")))
         logits = self._matmul("kernel", inputs, kernel)
         logits = tf.cast(logits, self.reverse_dtype or self.compute_dtype)
         cap = getattr(self, "logit_soft_cap", None)

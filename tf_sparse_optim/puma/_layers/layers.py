@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from tf_sparse_optim._host.keras_api import keras, register, require_working_keras
-from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar, seeded
+from tf_sparse_optim.puma._crossbar.config import seeded
+from tf_sparse_optim.puma._layers import designs
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Placement, Site, refuse
 from tf_sparse_optim.puma._layers.convolutions import ConvKind
 from tf_sparse_optim.puma._layers.dense import DenseKind
+from tf_sparse_optim.puma._layers.designs import Design
 
 
 class _Configured(CrossbarLayer):
     """Takes its hardware as an argument, and saves it in its own config."""
 
-    def __init__(self, *, crossbar: Crossbar | Mapping[str, Any] | None, **kwargs: Any) -> None:
+    def __init__(self, *, crossbar: Design | Mapping[str, Any] | None, **kwargs: Any) -> None:
         require_working_keras(self)
         for name in ("lora_rank", "lora_alpha", "quantization_config"):
             if kwargs.pop(name, None) is not None:
@@ -22,15 +24,15 @@ class _Configured(CrossbarLayer):
         has_saved_range = isinstance(crossbar, Mapping) and bool(crossbar.get("input_range"))
         calibrated = kwargs.pop("calibrated", has_saved_range) and has_saved_range
         if isinstance(crossbar, Mapping):
-            crossbar = Crossbar.from_config(crossbar)
+            crossbar = designs.from_config(crossbar)
         super().__init__(**kwargs)
         if getattr(self, "quantization_mode", None):
             refuse("a quantized `dtype`")
-        Site(self, "kernel").place(Placement(seeded(as_crossbar(crossbar)), calibrated))
+        Site(self, "kernel").place(Placement(seeded(designs.as_design(crossbar)), calibrated))
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
-        Format(self.crossbar).check_overflow(self._matrices("kernel").rows)
+        designs.check_overflow(self.crossbar, self._matrices("kernel").rows)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -51,8 +53,8 @@ class Dense(_Configured, DenseKind, keras.layers.Dense):
     if it holds NaN or infinity, all its outputs are NaN.
 
     Args:
-        crossbar: The hardware; None is `Crossbar()`. The other arguments, and the weights, are
-            those of `keras.layers.Dense`, without LoRA.
+        crossbar: A `Crossbar` or an `AnalogTile`; None is `Crossbar()`. The other arguments, and
+            the weights, are those of `keras.layers.Dense`, without LoRA.
 
     Example:
 
@@ -74,7 +76,7 @@ class Dense(_Configured, DenseKind, keras.layers.Dense):
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
         *,
-        crossbar: Crossbar | None = None,
+        crossbar: Design | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -101,8 +103,8 @@ class Conv2D(_Configured, ConvKind, keras.layers.Conv2D):
     patch is then one input vector. All else is as in `tso.puma.Dense`.
 
     Args:
-        crossbar: The hardware; None is `Crossbar()`. The other arguments, and the weights, are
-            those of `keras.layers.Conv2D`, without LoRA.
+        crossbar: A `Crossbar` or an `AnalogTile`; None is `Crossbar()`. The other arguments, and
+            the weights, are those of `keras.layers.Conv2D`, without LoRA.
 
     Example:
 
@@ -130,7 +132,7 @@ class Conv2D(_Configured, ConvKind, keras.layers.Conv2D):
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
         *,
-        crossbar: Crossbar | None = None,
+        crossbar: Design | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(

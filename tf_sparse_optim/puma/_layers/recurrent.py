@@ -5,12 +5,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.keras.products import dropped_out
+from tf_sparse_optim._host.keras_api import Variable
 from tf_sparse_optim.puma._crossbar.window import Window
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Matrices
 from tf_sparse_optim.puma._layers.convolutions import Sliding
 
 
-class _Cell(CrossbarLayer):
+class Cell(CrossbarLayer):
     def _site_names(self) -> tuple[str, ...]:
         return ("kernel", "recurrent_kernel")
 
@@ -32,13 +33,13 @@ class _Cell(CrossbarLayer):
         return self._biased(from_inputs + from_state, self.bias)
 
 
-class SimpleCellKind(_Cell):
+class SimpleCellKind(Cell):
     def call(self, sequence: Any, states: Any, training: Any = False) -> tuple[tf.Tensor, Any]:
         h = self._activated(self._summed(sequence, tf.nest.flatten(states)[0], training, 1))
         return h, [h] if tf.nest.is_nested(states) else h
 
 
-class LSTMCellKind(_Cell):
+class LSTMCellKind(Cell):
     def _as_states(self, part: tf.Tensor) -> tf.Tensor:
         return part
 
@@ -63,7 +64,7 @@ class ConvLSTMCellKind(LSTMCellKind, Sliding):
         return self._laid_out(part)
 
 
-class GRUCellKind(_Cell):
+class GRUCellKind(Cell):
     """Without `reset_after` the candidate's columns get another input, and so their own arrays."""
 
     def _site_names(self) -> tuple[str, ...]:
@@ -73,6 +74,14 @@ class GRUCellKind(_Cell):
         if self.reset_after or site == "kernel":
             return super()._matrices(site)
         return Matrices(1, self.units, self.units * (1 if site == "candidate_kernel" else 2))
+
+    def _variable_of(self, site: str) -> Variable:
+        return self.kernel if site == "kernel" else self.recurrent_kernel
+
+    def _as_multiplied(self, site: str, kernel: tf.Tensor) -> tf.Tensor:
+        if self.reset_after or site == "kernel":
+            return kernel
+        return tf.split(kernel, [2 * self.units, self.units], 1)[site == "candidate_kernel"]
 
     def call(self, inputs: Any, states: Any, training: Any = False) -> tuple[tf.Tensor, Any]:
         state, gate = tf.nest.flatten(states)[0], self.recurrent_activation

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ import tensorflow as tf
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.keras.tree import forget_traces
 from tf_sparse_optim._host.keras_api import keras
-from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, ceil_div
+from tf_sparse_optim.puma._analog.config import AnalogTile
+from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, ceil_div, with_device
 from tf_sparse_optim.puma._layers.base import Operands, Placement, Site
+from tf_sparse_optim.puma._layers.designs import Design
 from tf_sparse_optim.puma._tools import probe as _probe
 from tf_sparse_optim.puma._tools.sample import Sample
 
@@ -21,6 +23,7 @@ _SUM_PERCENTILES = (50, 75, 90, 95, 99, 99.9, 100)
 _MOST_MAGNITUDES = 2**16  # Kept of each batch, besides the largest.
 _MOST_RANGES = 6  # Tried above the percentile, each at least twice the last if there is room.
 _MOST_COLUMNS = 2**15  # Vectors times columns times tiles, whose sums suggest steps.
+_HEADROOM = 1.1  # Of an output bound, over the sample's largest sum.
 
 
 class _Magnitudes:
@@ -84,20 +87,47 @@ def _with_best_step(sample: Sample, crossbar: Crossbar) -> Crossbar:
     return min(trials, key=sample.squared_error)
 
 
-def _fitted(crossbar: Crossbar, seen: _Magnitudes, sample: Sample, percentile: float) -> Crossbar:
+def _ranked(seen: _Magnitudes, sample: Sample) -> Callable[[Design], float]:
+    gain = float(np.square(sample.kernel).sum(dtype=np.float64))
+
+    def error(trial: Design) -> float:
+        """Clipped inputs are too rare for the sample, so their part is reckoned from all."""
+        return sample.squared_error(trial) + gain * seen.clipped_off(trial.input_range or 0)
+
+    return error
+
+
+def _fitted_tile(tile: AnalogTile, seen: _Magnitudes, sample: Sample, percentile: float) -> Design:
+    """The trials are at time 0 and without wires, where the sums are largest."""
+    limit = seen.at(percentile)
+    if limit is None:
+        return tile
+    new = dataclasses.replace(with_device(tile, time=0) if tile.device else tile, wires=None)
+    new = dataclasses.replace(new, ir_drop=0) if tile.wires else new
+
+    def trial(limit: float) -> AnalogTile:
+        ranged = dataclasses.replace(new, input_range=limit)
+        if tile.mapping == "differential" or tile.output_bound is None:
+            return ranged
+        bound = _HEADROOM * float(sample.sums(ranged).max())
+        return dataclasses.replace(ranged, output_bound=bound or tile.output_bound)
+
+    wider = seen.wider_than(limit) if percentile == _PERCENTILE else []
+    best = min(map(trial, [limit, *wider]), key=_ranked(seen, sample)) if wider else trial(limit)
+    return dataclasses.replace(tile, input_range=best.input_range, output_bound=best.output_bound)
+
+
+def _fitted(crossbar: Design, seen: _Magnitudes, sample: Sample, percentile: float) -> Design:
+    if isinstance(crossbar, AnalogTile):
+        return _fitted_tile(crossbar, seen, sample, percentile)
     limit = seen.at(percentile)
     plain = dataclasses.replace(crossbar, input_range=limit or crossbar.input_range, adc_step=1)
     may_clip = sample.may_clip(plain)
     best = _with_best_step(sample, plain) if may_clip else plain
     if limit is None or percentile != _PERCENTILE or not (wider := seen.wider_than(limit)):
         return best
-    gain = float(np.square(sample.kernel).sum(dtype=np.float64))
-
-    def error(trial: Crossbar) -> float:
-        """Clipped inputs are too rare for the sample, so their part is reckoned from all."""
-        return sample.squared_error(trial) + gain * seen.clipped_off(trial.input_range or 0)
-
-    chosen = min([best, *(dataclasses.replace(best, input_range=it) for it in wider)], key=error)
+    trials = [best, *(dataclasses.replace(best, input_range=it) for it in wider)]
+    chosen = min(trials, key=_ranked(seen, sample))
     if may_clip and chosen.input_range > 2 * limit:  # type: ignore[operator]
         return _with_best_step(sample, dataclasses.replace(chosen, adc_step=1))
     return chosen
@@ -117,6 +147,10 @@ def calibrate(
     input magnitudes. At the default percentile, wider ranges up to the largest input are tried
     too. For the step, the candidates are 1 and those that put the 50th to 100th percentiles of the
     column sums at the ADC's top. Each time, the least squared error of the product wins.
+
+    An `AnalogTile` has no step. With the mappings that have an offset it gets an `output_bound`
+    instead, a tenth above the largest sum of a sample. A range that `HardwareAware` has learned
+    is replaced.
 
     Both are saved with the model's config, not with its weights. The model is traced anew
     afterwards, but a `tf.function` outside it that has run keeps the old values.
@@ -162,5 +196,5 @@ def calibrate(
             chosen[site] = _fitted(site.crossbar, *found[site], percentile)
         bar.add(1)
     for site, crossbar in chosen.items():
-        site.place(Placement(crossbar, calibrated=crossbar.input_range is not None))
+        site.replace(Placement(crossbar, calibrated=crossbar.input_range is not None))
     forget_traces(model)

@@ -12,25 +12,30 @@ from tf_sparse_optim._host.keras.copying import CannotCopy, deep_copy
 from tf_sparse_optim._host.keras.tree import children, forget_traces, walk
 from tf_sparse_optim._host.keras_api import keras, require_working_keras
 from tf_sparse_optim.layers._table_layer import TableLayer
-from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, as_crossbar
+from tf_sparse_optim.puma._analog.config import AnalogTile
+from tf_sparse_optim.puma._analog.program import limits
 from tf_sparse_optim.puma._layers.base import Placement, Site, sites_of
 from tf_sparse_optim.puma._layers.converted import hold, put_on_chip, stand_in_for
+from tf_sparse_optim.puma._layers.designs import Design, as_design, check_overflow
 from tf_sparse_optim.puma._layers.kinds import kind_of
 from tf_sparse_optim.puma._tools import seeds
 from tf_sparse_optim.puma._tools.names import full_names
 
 # What may change without changing the column sums, or the ADC that a step was fitted to.
-_NO_PART_IN_A_STEP = ("cols", "device", "adc_step", "range_per")
+_NO_PART_IN_A_STEP = (
+    *("cols", "device", "adc_step", "range_per", "compensation", "training", "output_bound"),
+    *("wires", "ir_drop", "output_noise", "weight_noise"),
+)
 
 
-def _designs(model: Any, named: Mapping[str, Crossbar | None]) -> dict[Any, Crossbar | None]:
+def _designs(model: Any, named: Mapping[str, Design | None]) -> dict[Any, Design | None]:
     """Of the layers that are singled out."""
     names = {it: name for it, name in full_names(model).items() if it is not model}
     known = {*names.values(), *(it.name for it in names)}
     if unknown := [name for name in named if name not in known]:
         listed = list(dict.fromkeys(names.values()))
         raise ValueError(f"The model has no layer named {unknown[0]!r}. Its layers are {listed}.")
-    chosen: dict[Any, Crossbar | None] = {}
+    chosen: dict[Any, Design | None] = {}
     # Those that hold others come first, so that a layer's own name overrules theirs.
     for layer in sorted(names, key=lambda it: not children(it)):
         for name in (name for name in (layer.name, names[layer]) if name in named):
@@ -44,42 +49,69 @@ def _designs(model: Any, named: Mapping[str, Crossbar | None]) -> dict[Any, Cros
     return chosen
 
 
-def _carried_over(old: Placement | None, design: Crossbar) -> tuple[Placement, str | None]:
+def _fitted_field(design: Design) -> str | None:
+    """What `calibrate` sets besides the range."""
+    if not isinstance(design, AnalogTile):
+        return "adc_step"
+    return None if design.mapping == "differential" else "output_bound"
+
+
+def _carried_over(old: Placement | None, design: Design) -> tuple[Placement, str | None]:
     """The design with what still applies of a calibration, and the name of what does not."""
     if old is None or not old.calibrated:
         return Placement(design), None
-    was = old.crossbar
+    was, field = old.crossbar, _fitted_field(design)
     if design.input_range is None:
         if design.range_per != was.range_per:
-            return Placement(design), "`input_range` and `adc_step`"
+            return Placement(design), "`input_range`" + (f" and `{field}`" if field else "")
         design = dataclasses.replace(design, input_range=was.input_range)
     is_same_range = design.input_range == was.input_range
-    if design.adc_step != 1:
+    if field is None or getattr(design, field) != getattr(type(design), field):
         return Placement(design, is_same_range), None
-    others = {name: getattr(was, name) for name in _NO_PART_IN_A_STEP}
-    if dataclasses.replace(design, **others) != was:
-        return Placement(design, is_same_range), "`adc_step`"
-    return Placement(dataclasses.replace(design, adc_step=was.adc_step), True), None
+    others = {
+        name: getattr(was, name, None) for name in _NO_PART_IN_A_STEP if hasattr(design, name)
+    }
+    is_alike = type(design) is type(was) and dataclasses.replace(design, **others) == was
+    if not is_alike or _offset(design) != _offset(was) or getattr(was, field) is None:
+        return Placement(design, is_same_range), f"`{field}`"
+    return Placement(dataclasses.replace(design, **{field: getattr(was, field)}), True), None
+
+
+def _offset(design: Design) -> float:
+    """What the lowest conductance adds to an analog tile's sums."""
+    g_min, span = limits(design) if isinstance(design, AnalogTile) else (0, 1)
+    return g_min / span
+
+
+def chips_of(
+    model: Any, crossbar: Design, named: Mapping[str, Design | None], in_place: bool
+) -> dict[Site, Design]:
+    """The design of each kernel that is not excluded, with a seed of its own."""
+    chosen, layers = _designs(model, named), seeds.in_order(model)
+    designs = {it: design for it in layers if (design := chosen.get(it, crossbar))}
+    drawn = {} if in_place else seeds.drawn_first(model, designs)
+    sites = (Site(layer, site.name) for layer in layers for site in stand_in_for(layer))
+    return {
+        site: drawn.get(site.layer) or seeds.own_chip(designs[site.layer], index)
+        for index, site in enumerate(sites)
+        if site.layer in designs
+    }
 
 
 def _plan(
-    model: Any, crossbar: Crossbar, named: Mapping[str, Crossbar | None], in_place: bool
+    model: Any, crossbar: Design, named: Mapping[str, Design | None], in_place: bool
 ) -> dict[Site, Placement]:
     """It changes nothing, so that an error leaves a model as it was."""
-    chosen, names, layers = _designs(model, named), full_names(model), seeds.in_order(model)
-    designs = {it: design for it in layers if (design := chosen.get(it, crossbar))}
-    drawn = {} if in_place else seeds.drawn_first(model, designs)
-    plan = {}
+    names, plan = full_names(model), {}
     lost: dict[str, None] = {}
-    for index, (layer, site) in enumerate((it, s) for it in layers for s in stand_in_for(it)):
-        if layer in designs:
-            design = drawn.get(layer) or seeds.own_chip(designs[layer], index)
-            placement, dropped = _carried_over(site.layer._placements.get(site.name), design)
-            if layer.built:
-                Format(placement.crossbar).check_overflow(site.matrices.rows)
-            plan[Site(layer, site.name)] = placement
-            if dropped:
-                lost[f"{dropped} of {names[layer]}"] = None
+    for site, design in chips_of(model, crossbar, named, in_place).items():
+        twin = next(it for it in stand_in_for(site.layer) if it.name == site.name)
+        old = twin.in_use if twin.name in twin.layer._placements else None
+        plan[site], dropped = _carried_over(old, design)
+        if site.layer.built:
+            check_overflow(plan[site].crossbar, twin.matrices.rows)
+        if dropped:
+            lost[f"{dropped} of {names[site.layer]}"] = None
     if lost:
         warnings.warn(
             f"The calibration does not apply to the new design, and was dropped: "
@@ -124,9 +156,9 @@ def _loadable(layer: Any, done: dict[Any, Any]) -> Any:
 
 def convert(
     model: Any,
-    crossbar: Crossbar | None = None,
+    crossbar: Design | None = None,
     *,
-    overrides: Mapping[str, Crossbar] | None = None,
+    overrides: Mapping[str, Design] | None = None,
     exclude: Iterable[str] = (),
     in_place: bool = False,
 ) -> Any:
@@ -139,11 +171,11 @@ def convert(
     which follows from the device's.
 
     Layers that are on a crossbar already move to the new one. They keep their calibration where it
-    still applies, and a warning says where it does not.
+    still applies, and a warning says where it does not. A learned input range counts as one.
 
     Args:
         model: Any built model: Sequential, Functional or subclassed.
-        crossbar: The hardware; None is `Crossbar()`.
+        crossbar: A `Crossbar` or an `AnalogTile`; None is `Crossbar()`.
         overrides: Other hardware for some layers and all in them, by name. A layer inside another
             also goes by both names, as in `"attention/query"`.
         exclude: Names of layers to leave as they are, with all in them.
@@ -166,9 +198,9 @@ def convert(
     require_working_keras(model)
     if not model.built:
         raise ValueError("`model` has no weights yet. Give it a keras.Input, or call it once.")
-    crossbar = as_crossbar(crossbar)
-    named: dict[str, Crossbar | None] = {
-        name: as_crossbar(design, f"overrides[{name!r}]")
+    crossbar = as_design(crossbar)
+    named: dict[str, Design | None] = {
+        name: as_design(design, f"overrides[{name!r}]")
         for name, design in (overrides or {}).items()
     }
     for name in [exclude] if isinstance(exclude, str) else exclude:
@@ -177,7 +209,7 @@ def convert(
     chip = model if arguments.flag("in_place", in_place) else _copy(model)
     for site, placement in _plan(chip, crossbar, named, in_place).items():
         put_on_chip(site.layer)
-        site.place(placement)
+        site.replace(placement)
     for _, layer in list(walk(chip)):
         if any(sites_of(inner) for path, inner in walk(layer) if path):
             hold(layer)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.keras_api import keras
+from tf_sparse_optim.puma._analog.config import AnalogTile
 from tf_sparse_optim.puma._crossbar.config import Crossbar, Format, ceil_div
 from tf_sparse_optim.puma._layers.base import Operands, Site
 from tf_sparse_optim.puma._layers.dense import TiedHeadKind
@@ -34,11 +35,18 @@ _COST_COLUMNS = {
 }
 _AREA_COLUMN = {"area_mm2": ("Area (mm2)", ",.4f")}
 _ENERGY_NJ, _LATENCY_NS = 43.97, 2304.0
+_UNPRICED = "For an analog tile, pass the `energy_nj` and `latency_ns` of one product."
 _PRICED_FIELDS = ("rows", "cols", "weight_bits", "input_bits", "cell_bits", "dac_bits", "adc_bits")
 
 
-def _clipped_share(sample: Sample, crossbar: Crossbar) -> float:
-    if not (len(sample.x) and sample.may_clip(crossbar)):
+def _clipped_share(sample: Sample, site: Site) -> float:
+    crossbar = site.in_use.crossbar
+    if not len(sample.x):
+        return 0.0
+    if isinstance(crossbar, AnalogTile):
+        bound = crossbar.output_bound
+        return float(np.mean(sample.sums(crossbar) > bound)) if bound else 0.0
+    if not sample.may_clip(crossbar):
         return 0.0
     top = Format(crossbar).adc_top
     return float(np.mean([np.mean(part > top) for part in sample.levels(crossbar)]))
@@ -81,9 +89,9 @@ def validate(
     sums: dict[Site, np.ndarray] = collections.defaultdict(lambda: np.zeros(4))
 
     def visit(site: Site, operands: Operands) -> tf.Tensor:
-        outputs, exact = operands.on(site.crossbar), operands.in_float()
+        outputs, exact = site.multiply(operands), operands.in_float()
         squares = [np.square(it, dtype=np.float64).sum() for it in (outputs - exact, exact)]
-        magnitudes, limit = np.abs(operands.x), site.crossbar.input_range or np.inf
+        magnitudes, limit = np.abs(operands.x), site.in_use.crossbar.input_range or np.inf
         sums[site] += [*squares, *map(np.count_nonzero, (magnitudes > limit, magnitudes))]
         if site not in samples:
             samples[site] = Sample(operands, site.crossbar)
@@ -104,7 +112,7 @@ def validate(
             wrong, right, beyond, nonzero = sums[site].tolist()
             rows[name] = {
                 "error": math.sqrt(wrong / right) if right else math.inf if wrong else 0.0,
-                "clipped": _clipped_share(samples[site], site.crossbar),
+                "clipped": _clipped_share(samples[site], site),
                 "clipped_inputs": beyond / max(nonzero, 1),
             }
     report = tally.report(rows, max(sum(sizes), 1))
@@ -131,10 +139,29 @@ def _batch_size(model: Any) -> int:
     return next((shape[0] for shape in shapes if shape[0]), 1)
 
 
+def _analog_row(
+    site: Site, tile: AnalogTile, vectors: int, fixed: tuple[float, float]
+) -> dict[str, float]:
+    """PUMA's figures do not describe it, so it has only those that the user gives."""
+    groups, rows, columns = site.matrices
+    read, row_tiles = columns + (tile.mapping == "unit_column"), ceil_div(rows, tile.rows)
+    tiles = groups * row_tiles * ceil_div(read, tile.cols)
+    return {
+        "arrays": tiles * (2 if tile.mapping == "differential" else 1),
+        "use": groups * rows * columns / (tiles * tile.rows * tile.cols),
+        "products": vectors * tiles,
+        "conversions": vectors * row_tiles * groups * read,
+        **({} if fixed[0] == _ENERGY_NJ else {"energy_nj": vectors * tiles * fixed[0]}),
+        **({} if fixed[1] == _LATENCY_NS else {"latency_ns": vectors * fixed[1]}),
+    }
+
+
 def _row(
     site: Site, vectors: int, cost: Cost | None, fixed: tuple[float, float]
 ) -> dict[str, float]:
     crossbar, (groups, rows, columns) = site.crossbar, site.matrices
+    if isinstance(crossbar, AnalogTile):
+        return _analog_row(site, crossbar, vectors, fixed)
     form, row_tiles = Format(crossbar), ceil_div(rows, crossbar.rows)
     tiles = groups * row_tiles * ceil_div(columns, crossbar.cols)
     arrays = cost._arrays(crossbar) if cost else form.planes
@@ -155,6 +182,7 @@ def _caveat(sites: Iterable[Site], fixed: tuple[float, float]) -> str:
     differences = {
         f"{name}={value}": None
         for site in sites
+        if isinstance(site.crossbar, Crossbar)
         for name in _PRICED_FIELDS
         if (value := getattr(site.crossbar, name)) != getattr(Crossbar, name)
     }
@@ -179,7 +207,8 @@ def summary(
 
     A product is one input vector through one tile of `rows` x `cols` weights, with all its slices
     and cycles. A kernel's tiles work side by side; its vectors, and the kernels, take turns. Energy
-    and latency are estimates, and leave out the digital layers and all movement of data.
+    and latency are estimates, and leave out the digital layers and all movement of data. An
+    `AnalogTile` has them only from your own `energy_nj` and `latency_ns`.
 
     Args:
         model: A model with crossbar layers.
@@ -236,7 +265,8 @@ def summary(
     report, caveat = tally.report(rows, size), "" if cost else _caveat(sites, fixed)
     if print_fn:
         columns = {**_COST_COLUMNS, **(_AREA_COLUMN if cost else {})}
-        total = {key: sum(row[key] for row in rows.values()) for key in columns}
+        complete = [key for key in columns if all(key in row for row in rows.values())]
+        total = {key: sum(row[key] for row in rows.values()) for key in complete}
         cells = {
             n: rows[n]["arrays"] * it.crossbar.rows * it.crossbar.cols for it, n in sites.items()
         }
@@ -244,9 +274,12 @@ def summary(
         basis = (
             "from each design's parts" if cost else "{:,g} nJ and {:,g} ns a product".format(*fixed)
         )
+        is_sliced = any(isinstance(it.crossbar, Crossbar) for it in sites)
+        is_priced = is_sliced or complete == list(columns)
         lines = [
             table([*rows.items(), ("Total", total)], columns),
-            f"For one example. Energy and latency are estimates: {basis}.",
+            f"For one example. Energy and latency are estimates: {basis}." if is_priced else "",
+            "" if complete == list(columns) else _UNPRICED,
             caveat,
             report._digital_part(),
         ]

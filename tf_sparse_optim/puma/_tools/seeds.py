@@ -7,8 +7,9 @@ from typing import Any
 
 from tf_sparse_optim._host.keras import cloning
 from tf_sparse_optim._host.keras.tree import walk
-from tf_sparse_optim.puma._crossbar.config import Crossbar, seeded, with_seed
+from tf_sparse_optim.puma._crossbar.config import seeded, with_device
 from tf_sparse_optim.puma._layers.converted import PUBLIC
+from tf_sparse_optim.puma._layers.designs import Design
 from tf_sparse_optim.puma._layers.kinds import kind_of
 
 
@@ -25,14 +26,14 @@ def in_order(model: Any) -> list[Any]:
     return list(dict.fromkeys([*_leading(model), *(it for _, it in rest if kind_of(it))]))
 
 
-def own_chip(crossbar: Crossbar, index: int) -> Crossbar:
+def own_chip(crossbar: Design, index: int) -> Design:
     """Kernels have cells of their own, so one seed must not give them all the same flaws."""
     if crossbar.device is None or crossbar.device.seed is None:
         return seeded(crossbar)
-    return with_seed(crossbar, zlib.crc32(f"{crossbar.device.seed}/{index}".encode()))
+    return with_device(crossbar, seed=zlib.crc32(f"{crossbar.device.seed}/{index}".encode()))
 
 
-def drawn_first(model: Any, designs: Mapping[Any, Crossbar]) -> dict[Any, Crossbar]:
+def drawn_first(model: Any, designs: Mapping[Any, Design]) -> dict[Any, Design]:
     """Seeds for the leading layers whose device has none.
 
     Their draws come between those that Keras's initializers make while a graph is cloned, so it is

@@ -29,9 +29,12 @@ _COLUMNS = {
 def table(
     rows: Iterable[tuple[str, dict[str, float]]], columns: Columns, first: str = "Layer"
 ) -> str:
+    def cell(value: float | None, spec: str) -> str:
+        return "-" if value is None else format(value, spec)
+
     lines = [[first, *(title for title, _ in columns.values())]]
     for name, row in rows:
-        lines.append([name, *(format(row[key], spec) for key, (_, spec) in columns.items())])
+        lines.append([name, *(cell(row.get(key), spec) for key, (_, spec) in columns.items())])
     width, *widths = (max(map(len, column)) for column in zip(*lines))
     return "\n".join(
         "  ".join([name.ljust(width), *map(str.rjust, cells, widths)]) for name, *cells in lines

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.keras_api import raw, register
-from tf_sparse_optim.puma._crossbar.config import _check
+from tf_sparse_optim.puma._crossbar.fields import check_field
 
 # Below this the curve is straight to 12 digits, and `alpha * d` could underflow.
 _LEAST_ALPHA = 1e-12
@@ -51,7 +51,7 @@ class WriteModel:
 
     def __post_init__(self) -> None:
         for name in ("sigma", "alpha"):
-            _check(self, name, arguments.number, at_least=0, at_most=1e6)
+            check_field(self, name, arguments.number, at_least=0, at_most=1e6)
 
     def apply(self, w: Any, delta: Any, low: Any, high: Any, seed: Any = None) -> tf.Tensor:
         """The change that really happens, in float32, or in float64 if `w` is.

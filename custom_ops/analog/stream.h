@@ -1,0 +1,32 @@
+// Random numbers for one task, so that no result depends on the threads.
+#pragma once
+
+#include <cstdint>
+
+#include "custom_ops/analog/tile.h"
+
+namespace tso::analog {
+
+class Stream {
+ public:
+  Stream(uint64_t seed, uint64_t task) : state_(Scrambled(Scrambled(seed) + task)) {}
+
+  bool Fires(float chance) { return static_cast<float>(Next() >> 8) < chance * 0x1p24f; }
+  float Normal(const int16_t* normals) { return normals[Next() >> 16] * (1 / kNormalUnit); }
+
+ private:
+  // SplitMix64's finalizer, and Knuth's congruential generator, of which the top bits are good.
+  static uint64_t Scrambled(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
+    return x ^ (x >> 31);
+  }
+  uint32_t Next() {
+    state_ = state_ * 6364136223846793005u + 1442695040888963407u;
+    return static_cast<uint32_t>(state_ >> 32);
+  }
+
+  uint64_t state_;
+};
+
+}  // namespace tso::analog

@@ -1,0 +1,1 @@
+"""The analog tile: one conductance pair a weight."""
