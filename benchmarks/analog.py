@@ -106,6 +106,7 @@ def run() -> dict[str, str]:
     ]
     return {
         "analog_errors": timing.table(["", "Ours", "aihwkit", "Apart"], errors)
-        + f"\n\nExact wires differ from badcrossbar's by at most {apart:.0e} µS.",
+        + f"\n\nIn aihwkit's layer, ReRAM's error is {peers['errors']['ReRAM in a layer']:.2f}. "
+        f"Exact wires differ from badcrossbar's by at most {apart:.0e} µS.",
         "analog_speed": timing.table(["", "ms", "x float32", "Peer, ms", "Speed-up"], speeds),
     }

@@ -56,7 +56,10 @@ def _errors() -> dict[str, float]:
         for name, seconds in work.TIMES.items():
             found[f"{kind}, {name}"] = _error(config, seconds, False)
     config.drift_compensation, config.noise_model = None, ReRamWan2022NoiseModel(g_max=40)
-    found["ReRAM, a day"] = _error(config, work.TIMES["a day"], False)
+    found["ReRAM in a layer"] = _error(config, work.TIMES["a day"], False)
+    x, kernel = work.operands(0, False)
+    held = config.noise_model.apply_noise(torch.tensor(kernel), work.TIMES["a day"])
+    found["ReRAM, a day"] = work.error(x @ held.numpy(), x, kernel)
     return found
 
 
@@ -67,7 +70,10 @@ def _times() -> dict[str, float]:
     no_drop.forward.ir_drop = 0
     default, plain = _layer(kernel, _config()), _layer(kernel, no_drop)
     default.program_analog_weights(), plain.program_analog_weights()
-    trained = _layer(kernel, StandardHWATrainingPreset()).train()
+    aware = StandardHWATrainingPreset()  # By itself, it leaves the weights without noise.
+    aware.modifier.type, aware.modifier.std_dev = configs.WeightModifierType.PROG_NOISE, 1.0
+    aware.clip.type, aware.clip.sigma = configs.WeightClipType.LAYER_GAUSSIAN, 2.5
+    trained = _layer(kernel, aware).train()
     optimizer = AnalogSGD(trained.parameters(), lr=1e-4)
 
     def step() -> None:

@@ -23,7 +23,9 @@ def error(y: np.ndarray, x: np.ndarray, kernel: np.ndarray) -> float:
 def timed() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Inputs, a kernel and errors."""
     normal = np.random.default_rng(0).standard_normal
-    x, kernel, errors = (normal(shape, np.float32) for shape in ((128, 512), (512,) * 2, (128, 512)))
+    x, kernel, errors = (
+        normal(shape, np.float32) for shape in ((128, 512), (512,) * 2, (128, 512))
+    )
     return x, kernel / 20, errors / 100
 
 

@@ -66,7 +66,9 @@ def drift(train_data: Split, test_data: Split, epochs: int, chips: int, axes: An
 
     print(f"\nFloat: {digital:.1%}\n{'Seconds':<16}" + "".join(f"{t:>12,}" for t in TIMES))
     for name in dict.fromkeys(row["design"] for row in rows):
-        found = [[r["accuracy"] for r in rows if (r["design"], r["time"]) == (name, t)] for t in TIMES]
+        found = [
+            [r["accuracy"] for r in rows if (r["design"], r["time"]) == (name, t)] for t in TIMES
+        ]
         print(f"{name:<16}" + "".join(f"{np.mean(it):>12.1%}" for it in found))
     axes.axhline(digital, color="gray", linestyle="--", label="float")
     rows.plot("accuracy", axes)

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "custom_ops/analog/stream.h"
+#include "custom_ops/runtime/isa.h"
 #include "custom_ops/runtime/parallel.h"
 
 namespace tso::analog {
@@ -18,6 +21,15 @@ float Largest(const float* values, int64_t count) {
   float largest = 0;
   for (int64_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(values[i]));
   return largest;
+}
+
+// Calls visit(slot) for each slot in which a line with this chance fires.
+template <class Visit>
+void ForEachFiring(int64_t slots, float chance, Stream& stream, const Visit& visit) {
+  for (int64_t first = 0; chance > 0 && first < slots; first += 32) {
+    uint32_t fired = stream.Fire(chance, static_cast<int>(std::min<int64_t>(slots - first, 32)));
+    for (; fired; fired &= fired - 1) visit(first + __builtin_ctz(fired));
+  }
 }
 
 // One update's pulses on the columns.
@@ -33,16 +45,19 @@ struct Train {
     const float c = std::sqrt(rate / (static_cast<float>(p.slots) * p.step));
     const float balance = std::sqrt(largest) / std::sqrt(largest_x), gain = c / balance;
     row_gain = c * balance;
-    starts.assign(1, 0);
-    size_t count = 0;
-    for (int64_t slot = 0; slot < p.slots; ++slot) {
-      if (fired.size() < count + p.columns) fired.resize(count + p.columns);
-      for (int64_t j = 0; j < p.columns; ++j) {
-        fired[count] = static_cast<uint32_t>(2 * j) + (error[j] > 0);
-        count += stream.Fires(gain * std::abs(error[j]));
-      }
-      starts.push_back(count);
+    // A counting sort by slot.
+    std::vector<std::pair<uint32_t, uint32_t>> found;
+    found.reserve(2 * p.columns);
+    starts.assign(p.slots + 2, 0);
+    for (int64_t j = 0; j < p.columns; ++j) {
+      ForEachFiring(p.slots, gain * std::abs(error[j]), stream, [&](int64_t slot) {
+        found.emplace_back(slot, 2 * j + (error[j] > 0));
+        ++starts[slot + 2];
+      });
     }
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    fired.resize(found.size());
+    for (const auto& [slot, entry] : found) fired[starts[slot + 1]++] = entry;
   }
 };
 
@@ -53,18 +68,15 @@ inline void Pulse(const Pulses& p, const Cell& cell, bool is_down, Stream& strea
   w = std::min(std::max(w + change, cell.way[1].bound), cell.way[0].bound);
 }
 
-void Apply(const Pulses p, const Train& train, float x, const Cell* cells, Stream& stream,
-           float* row) {
-  const float chance = train.row_gain * std::abs(x);
-  if (!(chance > 0)) return;
+void Apply(const Pulses& p, const Train& train, float x, const Cell* cells, Stream& stream,
+           float* __restrict row) {
   const uint32_t is_negative = x < 0;
-  for (int64_t slot = 0; slot < p.slots; ++slot) {
-    if (!stream.Fires(chance)) continue;
-    for (size_t k = train.starts[slot]; k < train.starts[slot + 1]; ++k) {
-      const uint32_t entry = train.fired[k], j = entry / 2;
-      Pulse(p, cells[j], (entry & 1) ^ is_negative, stream, row[j]);
+  ForEachFiring(p.slots, train.row_gain * std::abs(x), stream, [&](int64_t slot) {
+    const uint32_t* end = train.fired.data() + train.starts[slot + 1];
+    for (const uint32_t* entry = train.fired.data() + train.starts[slot]; entry < end; ++entry) {
+      Pulse(p, cells[*entry / 2], (*entry & 1) ^ is_negative, stream, row[*entry / 2]);
     }
-  }
+  });
 }
 
 float SymmetryPoint(const Pulses& p, const Cell& cell) {
@@ -101,12 +113,15 @@ void AddOuter(const Pulses& p, const Cell* cells, const float* x, const float* e
   if (p.rows * p.columns < 1024) threads = 1;
   std::vector<Train> trains(std::min(kExamplesAtOnce, p.examples));
   std::vector<int64_t> transferred(trains.size());
+  const auto each = [threads, isa = BestIsa()](int64_t count, const auto& task) {
+    ParallelFor(threads, count, [&](int64_t i) { Vectorized(isa, [&](auto) { task(i); }); });
+  };
   uint64_t streams = 0;
   for (int64_t group = 0; group < p.groups; ++group) {
     for (int64_t start = 0; start < p.examples; start += kExamplesAtOnce) {
       const int64_t count = std::min(kExamplesAtOnce, p.examples - start);
       const int64_t first = group * p.examples + start;
-      ParallelFor(threads, count, [&](int64_t e) {
+      each(count, [&](int64_t e) {
         Stream stream(p.seed, streams + e);
         const float largest_x = Largest(x + (first + e) * p.rows, p.rows);
         trains[e].Draw(p, rate, largest_x, error + (first + e) * p.columns, stream);
@@ -115,7 +130,7 @@ void AddOuter(const Pulses& p, const Cell* cells, const float* x, const float* e
         transferred[e] = is_due ? (updates / p.every - 1) % p.rows : -1;
       });
       streams += count;
-      ParallelFor(threads, (p.rows + kTaskRows - 1) / kTaskRows, [&](int64_t task) {
+      each((p.rows + kTaskRows - 1) / kTaskRows, [&](int64_t task) {
         Stream stream(p.seed, streams + task);
         for (int64_t i = task * kTaskRows; i < std::min((task + 1) * kTaskRows, p.rows); ++i) {
           const int64_t at = (group * p.rows + i) * p.columns;

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "custom_ops/analog/tile.h"
+#include "custom_ops/crossbar/cells.h"
 
 namespace tso::analog {
 
@@ -11,7 +12,19 @@ class Stream {
  public:
   Stream(uint64_t seed, uint64_t task) : state_(Scrambled(Scrambled(seed) + task)) {}
 
-  bool Fires(float chance) { return static_cast<float>(Next() >> 8) < chance * 0x1p24f; }
+  // The bits of the slots, up to 32, in which a line fires.
+  uint32_t Fire(float chance, int slots) {
+    const uint32_t key = Next();
+    const int32_t limit = static_cast<int32_t>((chance < 1 ? chance : 1) * 0x1p30f);
+    uint32_t fired = 0;
+#pragma GCC unroll 1
+    for (uint32_t slot = 0; slot < 32; ++slot) {
+      const uint32_t draw = crossbar::Mix(key + slot * 0x9e3779b9u) >> 2;
+      fired |= static_cast<uint32_t>(static_cast<int32_t>(draw) < limit) << slot;
+    }
+    return fired & UINT32_MAX >> (32 - slots);
+  }
+
   float Normal(const int16_t* normals) { return normals[Next() >> 16] * (1 / kNormalUnit); }
 
  private:

@@ -21,7 +21,7 @@ namespace {
 using crossbar::CeilDiv;
 
 enum Term { kSignal, kVariance, kLoad, kReach };
-constexpr int kTaskVectors = 24;
+constexpr int kTaskVectors = 66;
 
 template <int kLanes>
 using Floats = typename crossbar::VectorOf<float, kLanes>::Type;
@@ -154,6 +154,16 @@ void Read(const Tile& tile, const float* inputs, const float* weights, float* re
       constexpr Isa kIsa = decltype(tag)::value;
       tile.ir_drop ? run(Block<kIsa, 4>()) : run(Block<kIsa, 2>());
     });
+  });
+}
+
+void DrawNormals(uint64_t seed, const int16_t* normals, float deviation, int64_t count, float* drawn,
+                 int threads) {
+  constexpr int64_t kTask = 1 << 16;
+  ParallelFor(threads, CeilDiv(count, kTask), [&](int64_t task) {
+    Stream stream(seed, task);
+    const int64_t end = std::min(count, (task + 1) * kTask);
+    for (int64_t i = task * kTask; i < end; ++i) drawn[i] = deviation * stream.Normal(normals);
   });
 }
 

@@ -22,4 +22,8 @@ struct Tile {
 void Read(const Tile& tile, const float* inputs, const float* weights, float* readings,
           int threads);
 
+// The flaws of a fresh chip. TensorFlow's own normals would be most of a training step.
+void DrawNormals(uint64_t seed, const int16_t* normals, float deviation, int64_t count, float* drawn,
+                 int threads);
+
 }  // namespace tso::analog

@@ -1,4 +1,4 @@
-// Binds the analog tile's product, and pulsed updates. Neither touches a variable.
+// Binds the analog tile's product, its fresh chips, and pulsed updates. None touches a variable.
 #include <algorithm>
 
 #include "custom_ops/analog/pulses.h"
@@ -62,6 +62,30 @@ const Registration<AnalogTileOp> kAnalogTile({
     {"readings: float"},
     {"short_tiles: int", "ir_drop: float", "output_noise: float", "weight_noise: float",
      "bound: float", "top: int", "threads: int"},
+});
+
+class NormalsOp {
+ public:
+  explicit NormalsOp(const Attributes& attributes)
+      : count_(attributes.Int("count")), threads_(ThreadCount(attributes.Int("threads"))) {}
+
+  void Compute(Context& context) const {
+    const Tensor normals = context.Input(0), drawn = context.Output(0, {count_});
+    analog::DrawNormals(Scalar<int64_t>(context.Input(1), "seed"), Normals(normals),
+                        Scalar<float>(context.Input(2), "deviation"), count_, drawn.data<float>(),
+                        threads_);
+  }
+
+ private:
+  int64_t count_;
+  int threads_;
+};
+
+const Registration<NormalsOp> kNormals({
+    "TsoNormals",
+    {"normals: int16", "seed: int64", "deviation: float"},
+    {"drawn: float"},
+    {"count: int >= 0", "threads: int"},
 });
 
 class PulsesOp {

@@ -34,7 +34,8 @@ def test_the_noise_of_a_product_is_new_for_each_output(path, seeded):
 
 
 @pytest.mark.parametrize(
-    ("changes", "expected"), [({"device": None}, 0.068), ({}, 0.133), ({"column_scales": False}, 0.148)]
+    ("changes", "expected"),
+    [({"device": None}, 0.068), ({}, 0.133), ({"column_scales": False}, 0.148)],
 )
 def test_the_error_of_a_large_product(path, changes, expected):
     kernel, x = normal(512, 512), uniform(64, 512)
@@ -96,7 +97,9 @@ def test_mappings(mapping, targets, noise):
     assert_allclose(layer(tf.constant([[2.0]])), [[-2, 0, 1]], atol=1e-6)
     noisy = varied(tile, rows=4096, device=varied(FLAWLESS, sigma=[0.24, 0.24]))
     kernel = uniform(4096, 8)
-    assert np.std(dense(kernel, noisy).effective_kernel() - kernel) == pytest.approx(noise, rel=0.02)
+    assert np.std(dense(kernel, noisy).effective_kernel() - kernel) == pytest.approx(
+        noise, rel=0.02
+    )
 
 
 def test_gradients_are_those_of_the_cells_and_zero_where_clipped(path):
@@ -106,7 +109,9 @@ def test_gradients_are_those_of_the_cells_and_zero_where_clipped(path):
         tape.watch(x)
         loss = tf.reduce_sum(layer(x) * upstream)
     to_x, to_kernel = tape.gradient(loss, [x, layer.trainable_weights[0]])
-    assert_allclose(to_x, upstream @ layer.effective_kernel().numpy().T * (abs(x.numpy()) <= 1), 1e-4)
+    assert_allclose(
+        to_x, upstream @ layer.effective_kernel().numpy().T * (abs(x.numpy()) <= 1), 1e-4
+    )
     assert_allclose(to_kernel, reference.rounded(x.numpy(), 1, 3).T @ upstream, atol=1e-5)
 
 
@@ -143,7 +148,9 @@ def test_wires_against_all_nodes(row, col):
     assert_allclose(puma.Wires(row, col, False).effective(g), reference.first_order(g, row, col))
 
 
-@pytest.mark.parametrize(("ohms", "fast", "bare"), [(1, 0.003, 0.14), (2.5, 0.014, 0.36), (10, 0.09, 1.33)])
+@pytest.mark.parametrize(
+    ("ohms", "fast", "bare"), [(1, 0.003, 0.14), (2.5, 0.014, 0.36), (10, 0.09, 1.33)]
+)
 def test_the_error_of_fast_wires(ohms, fast, bare):
     g = 25 * np.abs(uniform(128, 128))
     exact = puma.Wires(ohms, ohms).effective(g).numpy()
@@ -198,7 +205,9 @@ def test_configs(device):
     assert not {"compensation", "training", "kind"} & set(puma.Crossbar().get_config())
 
 
-@pytest.mark.parametrize("change", [{"weights": np.ones((1, 1, 4, 2))}, {"normals": []}, {"seed": []}])
+@pytest.mark.parametrize(
+    "change", [{"weights": np.ones((1, 1, 4, 2))}, {"normals": []}, {"seed": []}]
+)
 def test_the_op_refuses_what_it_cannot_run(native, change):
     good = {"inputs": tf.ones([1, 1, 2, 3]), "weights": tf.ones([1, 1, 3, 2]), "normals": normals()}
     good |= dict.fromkeys(["seed", "short_tiles", "top", "threads"], 0)

@@ -16,6 +16,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import bitwise
 
+from tf_sparse_optim.native import _library
+from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.puma._crossbar.window import Window
 
 # One standard deviation, in the table of normal quantiles.
@@ -106,8 +108,12 @@ class Chip:
             return tf.unstack(tf.cast(fixed_normals(self.seed, chosen, like.shape), like.dtype))
 
         def fresh(purpose: str) -> tf.Tensor:
-            seed = tf.stack([self.seed, tf.constant(streams[purpose], tf.int64)])
-            deviation = self.scaled(1.0, like.dtype)
-            return deviation * tf.random.stateless_normal(like.shape, seed, dtype=like.dtype)
+            seed, deviation = self.seed * len(streams) + streams[purpose], self.scaled(1.0)
+            if (ops := kernels(like)) is None:
+                z = deviation * tf.random.stateless_normal(like.shape, tf.stack([seed, 0]))
+            else:
+                count = like.shape.num_elements()
+                z = ops.tso_normals(normals(), seed, deviation, count, _library.threads())
+            return tf.cast(tf.reshape(z, like.shape), like.dtype)
 
         return [tf.zeros([], like.dtype) if it == "drift" else fresh(it) for it in purposes]
