@@ -23,18 +23,23 @@ NOISY = puma.AnalogTile(device=puma.PCM(program_scale=5, seed=1000))
 PULSED = {
     "constant steps, SGD": (puma.ConstantStep(), None),
     "soft bounds, SGD": (puma.SoftBounds(), None),
-    "soft bounds, Tiki-Taka": (puma.SoftBounds(), puma.TikiTaka()),
+    "soft bounds, Tiki-Taka": (puma.SoftBounds(), puma.TikiTaka(version=1)),
 }
 
 
-def make_model(constraint: Any = None) -> Any:
+def make_model(constraint: Any = None, pixels: int = 784) -> Any:
     hidden = keras.layers.Dense(128, "relu", kernel_constraint=constraint)
     logits = keras.layers.Dense(10, kernel_constraint=constraint)
-    return keras.Sequential([keras.Input([784]), hidden, logits])
+    return keras.Sequential([keras.Input([pixels]), hidden, logits])
 
 
 def flat(split: Split, count: int | None = None) -> Split:
     return split[0][:count].reshape(-1, 784).astype(np.float32) / 255, split[1][:count]
+
+
+def halved(split: Split) -> Split:
+    """14 x 14 pixels. Tiki-Taka passes on one row for each example, so fewer rows learn sooner."""
+    return split[0].reshape(-1, 14, 2, 14, 2).mean((2, 4)).reshape(-1, 196), split[1]
 
 
 def compiled(model: Any, optimizer: Any) -> Any:
@@ -78,15 +83,16 @@ def drift(train_data: Split, test_data: Split, epochs: int, chips: int, axes: An
 
 def pulses(train_data: Split, test_data: Split, epochs: int, axes: Any) -> dict[str, list[float]]:
     """Returns the test accuracy after each epoch."""
-    start, found = make_model(), {}
+    train_data, test_data = halved(train_data), halved(test_data)
+    start, found = make_model(pixels=196), {}
     for name, settings in {"float, SGD": None, **PULSED}.items():
         if settings is None:
-            model = compiled(keras.models.clone_model(start), keras.optimizers.SGD(0.1))
+            model = compiled(keras.models.clone_model(start), keras.optimizers.SGD(0.3))
             model.set_weights(start.get_weights())
         else:
             chip = puma.convert(start, puma.AnalogTile(device=None))
-            model = compiled(chip, puma.PulsedTraining(0.1, *settings, seed=0))
-        history = model.fit(*train_data, 64, epochs, verbose=0, validation_data=test_data).history
+            model = compiled(chip, puma.PulsedTraining(0.3, *settings, seed=0))
+        history = model.fit(*train_data, 250, epochs, verbose=0, validation_data=test_data).history
         found[name] = history["val_accuracy"]
         print(f"{name:<24}" + "".join(f"{it:>7.1%}" for it in found[name]), flush=True)
         style = {"color": "gray", "linestyle": "--"} if settings is None else {"marker": "o"}

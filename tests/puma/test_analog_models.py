@@ -66,7 +66,7 @@ def test_a_layer_is_the_stock_one_with_its_effective_kernel(path, kind, changes)
     assert_allclose(chip(x), model(x), atol=2e-5)
 
 
-@pytest.mark.sampled
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["lstm", "attention"])
 @pytest.mark.parametrize("design", [QUIET, varied(SLICED, training=AWARE)], ids=type)
 def test_other_kinds_train(kind, design):
@@ -142,7 +142,9 @@ def test_it_is_saved_as_the_same_chip(design, way, tmp_path):
 @pytest.mark.parametrize(
     "design", [puma.AnalogTile(), puma.Crossbar(device=puma.Device(0.01))], ids=type
 )
-@pytest.mark.parametrize("way", ["xla", "mirrored", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    "way", ["xla", pytest.param("mirrored", marks=pytest.mark.extended), "mixed_bfloat16"]
+)
 def test_aware_training_with_other_features(design, way, strategy):
     keras.mixed_precision.set_global_policy(way if "mixed" in way else "float32")
     with (strategy if way == "mirrored" else tf.distribute.get_strategy()).scope():
@@ -221,7 +223,7 @@ def test_sweep_is_convert_and_evaluate():
         puma.sweep(puma.convert(model), x, y, plain)
 
 
-@pytest.mark.once
+@pytest.mark.extended
 def test_the_plot_shows_mean_and_spread():
     figure = pytest.importorskip("matplotlib.figure").Figure()
     model, x = model_of(layers.Dense(2), (6,)), normal(8, 6)

@@ -117,4 +117,4 @@ def test_the_learned_range_is_kept_and_can_be_overruled():
     assert_allclose(range_of(chip).numpy(), np.abs(5 * x).max())
     chip.trainable = False
     chip(x, training=True)
-    assert_allclose([w for w in chip.get_weights() if not w.ndim][0], np.abs(5 * x).max())
+    assert_allclose(next(w for w in chip.get_weights() if not w.ndim), np.abs(5 * x).max())

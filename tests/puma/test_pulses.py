@@ -88,7 +88,8 @@ def test_tiki_taka_step_by_step(path):
     for count in range(1, 61):
         fast -= 0.004 * np.outer(x[count - 1], error[count - 1])
         if count % 2 == 0:
-            buffer[(row := (count // 2 - 1) % 3)] += 0.0173 * fast[row]
+            row = (count // 2 - 1) % 3
+            buffer[row] += 0.0173 * fast[row]
             w += 0.001 * np.sign(buffer) * (abs(buffer) >= 0.001)
             buffer[abs(buffer) >= 0.001] = 0
     assert w.any()
