@@ -44,7 +44,7 @@ class TrainingState(Attachment):
 
     def __init__(self, learns_range: bool, trainable: bool) -> None:
         super().__init__(dtype="float32")
-        self.input_range = None  # 0 until it has seen an input.
+        self.input_range: Variable = None  # 0 until it has seen an input.
         if learns_range:
             self.input_range = self._scalar("input_range", "float32", "mean", trainable=True)
             self.batches = self._scalar("batches", "int64")  # Those while it was not frozen.
@@ -125,7 +125,7 @@ def provide(layer: Any, site: str, settings: HardwareAware | None) -> None:
     if old and settings and (old.input_range is not None) == settings.learn_input_range:
         return
     with tf.init_scope():
-        state = settings and TrainingState(settings.learn_input_range, layer.trainable)
+        state = TrainingState(settings.learn_input_range, layer.trainable) if settings else None
     attach(layer, _attribute(site), state)
 
 

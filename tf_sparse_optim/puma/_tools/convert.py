@@ -68,7 +68,7 @@ def _carried_over(old: Placement | None, design: Design) -> tuple[Placement, str
     is_same_range = design.input_range == was.input_range
     if field is None or getattr(design, field) != getattr(type(design), field):
         return Placement(design, is_same_range), None
-    others = {
+    others: dict[str, Any] = {
         name: getattr(was, name, None) for name in _NO_PART_IN_A_STEP if hasattr(design, name)
     }
     is_alike = type(design) is type(was) and dataclasses.replace(design, **others) == was

@@ -15,6 +15,7 @@ from tf_sparse_optim._host.keras.cloning import compile_like
 from tf_sparse_optim._host.keras.tree import forget_traces
 from tf_sparse_optim._host.keras_api import keras
 from tf_sparse_optim.puma._crossbar.config import with_device
+from tf_sparse_optim.puma._crossbar.devices import MEASURED
 from tf_sparse_optim.puma._layers.designs import Design, as_design
 from tf_sparse_optim.puma._layers.memory import is_programmed
 from tf_sparse_optim.puma._tools.aging import aged
@@ -141,7 +142,7 @@ def sweep(
         if calibration is not None:
             calibrate(chip, calibration, batch_size=batch_size, verbose=False)
         compile_like(model, chip)
-        first = design.device and (drawn if design.device.seed is None else design.device.seed)
+        first: Any = design.device and (drawn if design.device.seed is None else design.device.seed)
         for index in range(chips):
             seed = None if first is None else (first + index) % 2**32
             for time, then in moments[name].items():
@@ -160,8 +161,10 @@ def sweep(
 
 def _move(chip: Any, design: Design, excluded: Mapping[str, None]) -> None:
     """To the design's device. All else stays, and so do the traces, if they follow it."""
+    time = {"time": design.device.time} if isinstance(design.device, MEASURED) else {}
     for site, own in chips_of(chip, design, excluded, in_place=True).items():
-        moved = dataclasses.replace(site.crossbar, device=own.device)
+        assert own.device is not None
+        moved = with_device(site.crossbar, seed=own.device.seed, **time)
         site.place(dataclasses.replace(site.placement, crossbar=moved))
     if not is_programmed(design) or tf.distribute.has_strategy():
         forget_traces(chip)
