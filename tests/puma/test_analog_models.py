@@ -132,10 +132,11 @@ def test_it_is_saved_as_the_same_chip(design, way, tmp_path):
     loaded = pickle.loads(pickle.dumps(chip)) if way == "pickle" else keras.models.load_model(file)
     assert_array_equal(loaded(x), expected)
     for it in (chip, loaded):
-        it(x, training=True)
         puma.set_time(it, YEAR)
-    assert_array_equal(loaded.get_weights()[-1], chip.get_weights()[-1])
     assert_array_equal(loaded(x), chip(x))
+    for it in (chip, loaded):
+        it(x, training=True)
+    assert_array_equal(loaded.get_weights()[-1], chip.get_weights()[-1])  # The count of steps.
 
 
 @pytest.mark.sampled

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
-from tf_sparse_optim._host.keras_api import keras, raw, register
+from tf_sparse_optim._host.keras_api import KERAS_3, keras, raw, register
 from tf_sparse_optim.puma._crossbar.fields import Described, check_field
 
 
@@ -79,3 +79,7 @@ class ClipSigma(keras.constraints.Constraint):
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
         return {"k": self.k}
+
+
+if not KERAS_3:  # Keras 2 looks up a constraint in an .h5 file by its bare name.
+    keras.utils.get_custom_objects().setdefault("ClipSigma", ClipSigma)
