@@ -82,6 +82,7 @@ def test_other_kinds_train(kind, design):
     [(WIRED, False), (WIRED, True), (SLICED, False)],
     ids=["", "xla", "sliced"],
 )
+@pytest.mark.sampled
 def test_a_trace_follows_new_weights_and_times(design, jit_compile):
     layer, x = dense(normal(6, 3), design), normal(2, 6)
     traced = tf.function(lambda: layer(x), jit_compile=jit_compile)
@@ -139,13 +140,11 @@ def test_it_is_saved_as_the_same_chip(design, way, tmp_path):
     assert_array_equal(loaded.get_weights()[-1], chip.get_weights()[-1])  # The count of steps.
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "design", [puma.AnalogTile(), puma.Crossbar(device=puma.Device(0.01))], ids=type
 )
-@pytest.mark.parametrize(
-    "way", ["xla", pytest.param("mirrored", marks=pytest.mark.extended), "mixed_bfloat16"]
-)
+@pytest.mark.parametrize("way", ["xla", "mirrored", "mixed_bfloat16"])
+@pytest.mark.extended
 def test_aware_training_with_other_features(design, way, strategy):
     keras.mixed_precision.set_global_policy(way if "mixed" in way else "float32")
     with (strategy if way == "mirrored" else tf.distribute.get_strategy()).scope():
@@ -176,6 +175,7 @@ def test_calibrate_sets_the_bound_of_an_offset(mapping):
             puma.convert(chip, other)
 
 
+@pytest.mark.extended
 def test_the_tools_on_a_sliced_chip_of_measured_cells():
     model, x = model_of(layers.Dense(4, name="d"), (100,)), np.abs(uniform(16, 100))
     chip = puma.convert(model, varied(SLICED, adc_bits=4))

@@ -30,6 +30,7 @@ def test_clip_sigma():
 
 
 @pytest.mark.parametrize("device", [TABLE, puma.PCM(seed=1)], ids=type)
+@pytest.mark.sampled
 def test_a_fresh_chip_at_time_0_with_a_ramp(path, seeded, device):
     aware, kernel = varied(FIXED_RANGE, noise=2, ramp_steps=2), uniform(60, 60)
     layer = dense(kernel, varied(SMOOTH, device=device, training=aware, compensation=None))
@@ -45,6 +46,7 @@ def test_a_fresh_chip_at_time_0_with_a_ramp(path, seeded, device):
 @pytest.mark.parametrize(
     "device", [TABLE, puma.Device(0.02, seed=1), puma.Device(read_noise=0.02)], ids=str
 )
+@pytest.mark.sampled
 def test_a_fresh_sliced_chip(path, seeded, device):
     aware = varied(FIXED_RANGE, noise=2, ramp_steps=2)
     crossbar = varied(SLICED, device=device, training=aware, input_bits=12, input_range=2047)
@@ -66,6 +68,7 @@ def test_both_passes_share_the_draw(path):
 
 
 @pytest.mark.parametrize("design", [IDEAL, puma.Crossbar()], ids=type)
+@pytest.mark.sampled
 def test_the_range_is_averaged_and_then_learned(path, design):
     layer = dense([[1.0]], varied(design, training=puma.HardwareAware()))
 

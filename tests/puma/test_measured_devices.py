@@ -91,6 +91,7 @@ def test_the_error_without_read_noise():
 
 @pytest.mark.parametrize("design", [SMOOTH, puma.Crossbar(adc_bits=None, rows=8)], ids=type)
 @pytest.mark.parametrize(("compensation", "left"), [(None, 0.49695), ("global", 1), ("column", 1)])
+@pytest.mark.sampled
 def test_one_exponent_is_undone(path, design, compensation, left):
     kernel, x = normal(20, 5), normal(3, 20)
     kernel[:, 0] = 0

@@ -41,6 +41,7 @@ def test_the_mean_and_the_deviation_of_one_update(path):
 
 @pytest.mark.once
 @pytest.mark.parametrize("slots", [30, 100])
+@pytest.mark.sampled
 def test_soft_bounds_and_hard_ones(path, slots):
     x, error = np.tile([1, -1, 0], (600 // slots, 1)), np.tile([-1, 0], (600 // slots, 1))
     signs = np.outer([1, -1, 0], [1, 0])
@@ -114,6 +115,7 @@ def test_tiki_taka_step_by_step(path):
         pytest.param("0", 3, marks=pytest.mark.extended),
     ],
 )
+@pytest.mark.extended
 def test_soft_bounds_spoil_sgd_and_tiki_taka_recovers(
     native, monkeypatch, device, version, expected, way, seeds
 ):

@@ -37,6 +37,7 @@ def test_the_noise_of_a_product_is_new_for_each_output(path, seeded):
     ("changes", "expected"),
     [({"device": None}, 0.068), ({}, 0.133), ({"column_scales": False}, 0.148)],
 )
+@pytest.mark.sampled
 def test_the_error_of_a_large_product(path, changes, expected):
     kernel, x = normal(512, 512), uniform(64, 512)
     layer = dense(kernel, puma.AnalogTile(input_range=1, **changes))
