@@ -21,7 +21,9 @@ OPTIONS = {
 class OptimizerTest(TestCase):
     def test_every_public_optimizer_is_here(self):
         self.assertEqual(public_classes(tso.optimizers, stock.Optimizer), {*RULES, *WRAPPERS})
-        self.assertEqual(public_classes(tso.puma, stock.Optimizer), {"SlicedTraining"})
+        self.assertEqual(
+            public_classes(tso.puma, stock.Optimizer), {"PulsedTraining", "SlicedTraining"}
+        )
 
     def check(self, name, config, mode):
         expected = oracle_of_fit(name, config)
