@@ -99,7 +99,7 @@ def pulses(train_data: Split, test_data: Split, epochs: int, axes: Any) -> dict[
         axes.plot(range(1, epochs + 1), found[name], label=name, **style)
     axes.set(xlabel="Epoch", ylabel="Test accuracy", title="Fashion-MNIST, trained by pulses")
     axes.locator_params("x", integer=True)
-    axes.legend()
+    axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return found
 
 

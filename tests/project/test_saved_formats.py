@@ -79,7 +79,44 @@ def keyed():
     return compiled(O.SparseAdam(0.05, exact=True), keras.Sequential(layers))
 
 
+def converted():
+    ids = keras.Input([2], dtype="int32")
+    x = keras.layers.Conv1D(2, 1)(tso.layers.Embedding(30, 2)(ids))
+    x = keras.layers.GRU(2)(keras.layers.MultiHeadAttention(1, 2)(x, x))
+    device = puma.Device(program_noise=0.002, seed=1)
+    design = puma.Crossbar(adc_bits=None, device=device, range_per="vector", fill_from="top")
+    return compiled(
+        O.SparseSGD(1e-3), puma.convert(keras.Model(ids, keras.layers.Dense(1)(x)), design)
+    )
+
+
+def tiles():
+    quiet = {"output_noise": 0, "weight_noise": 0, "adc_bits": None, "input_bits": None}
+    measured = puma.MeasuredDevice([0, 10, 30], [0.2, 1, 0.6], seed=1)
+    aware = puma.HardwareAware(noise=0)
+    designs = [
+        puma.AnalogTile(device=puma.PCM(time=3600, seed=1), wires=puma.Wires(1, 2), **quiet),
+        puma.AnalogTile(
+            device=puma.ReRAM(seed=1), mapping="unit_column", output_bound=None, **quiet
+        ),
+        puma.AnalogTile(device=None, training=aware, **quiet),
+        puma.Crossbar(weight_bits=5, adc_bits=None, device=measured, compensation="column"),
+    ]
+    layers = [puma.Dense(2, crossbar=it, kernel_constraint=puma.ClipSigma()) for it in designs]
+    model = keras.Sequential([keras.Input([2]), *layers, keras.layers.Dense(1)])
+    return compiled(O.SparseSGD(1e-5), model)
+
+
+def pulsed():
+    layer = puma.Dense(1, kernel_initializer="zeros", crossbar=puma.AnalogTile(device=None))
+    optimizer = puma.PulsedTraining(1e-5, puma.SoftBounds(), puma.TikiTaka(), seed=1)
+    return compiled(optimizer, keras.Sequential([keras.Input([2]), layer]))
+
+
 MODELS = {
+    "converted": converted,
+    "tiles": tiles,
+    "pulsed": pulsed,
     "pooled": pooled,
     "keyed": keyed,
     "options": lambda: compiled(everything()),
@@ -161,9 +198,14 @@ def test_configs_and_the_order_of_slots(folder):
 
 @each_saved(MODELS)
 def test_a_model_opens_and_continues(folder, kind):
-    saved, continued = record(folder)[kind]
+    saved, continued, *outputs = record(folder)[kind]
     model = keras.models.load_model(folder / HOST / f"{kind}.{MODEL}")
     assert_close(listed(whole(model)), saved, 0)
+    if outputs:  # They show that it is the same chip.
+        assert_close(listed([model(ratings()[0])]), outputs, 1e-3)
+    if kind == "pulsed":  # Its pulses depend on the path, and on the noise of the products.
+        assert np.isfinite(train(model).get_weights()[0]).all()
+        return
     # A last bit that differs between processors can flip a stochastic rounding.
     assert_close(listed(train(model).get_weights()), continued, 1e-3 if kind == "chip" else 1e-4)
 
@@ -199,7 +241,9 @@ def save(folder):
     for kind in MODELS.keys() - known:
         model = train(MODELS[kind]())
         model.save(folder / f"{kind}.{MODEL}")
-        expected[kind] = listed(whole(model)), listed(train(model).get_weights())
+        saved = listed(whole(model))
+        outputs = listed([model(ratings()[0])]) if kind in ("converted", "tiles") else []
+        expected[kind] = saved, listed(train(model).get_weights()), *outputs
     for kind, (make, step, held) in CHECKPOINTED.items():
         if f"{kind} checkpoint" not in known:
             step(subject := make())
