@@ -125,6 +125,15 @@ class Rows:
             ids = tf.cast(self.ids, tf.int32) if is_short else self.ids
             tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=values)
 
+    def subtract(self, variable: tf.Variable, values: tf.Tensor) -> None:
+        if self.ids is None or self.keep is not None:
+            self.write(variable, self.read(variable) - values)
+        else:
+            note_write(variable, self.ids)
+            tf.raw_ops.ResourceScatterSub(
+                resource=variable.handle, indices=self.ids, updates=values
+            )
+
     def fill(self, variable: tf.Variable, value: Any) -> None:
         shape = variable.shape.as_list()
         if self.ids is not None:

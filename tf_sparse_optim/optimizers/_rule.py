@@ -66,6 +66,17 @@ def shrunk(w: tf.Tensor, rate: tf.Tensor, step: Step) -> tf.Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
+class Descent:
+    """A formula that gives what to subtract from the weights. Their rows need not be gathered."""
+
+    amount: Callable[[tf.Tensor, Tensors, Step], Updated]
+
+    def __call__(self, w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+        amount, slots = self.amount(g, slots, step)
+        return w - amount, slots
+
+
+@dataclasses.dataclass(frozen=True)
 class Rule:
     """A pure function from weights, gradient and slots to weights and slots.
 

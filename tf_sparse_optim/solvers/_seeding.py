@@ -26,7 +26,8 @@ def kmeans_plus_plus(points: tf.Tensor, count: tf.Tensor, seed: tf.Tensor) -> tf
         i: tf.Tensor, distances: tf.Tensor, chosen: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         candidates = draw(tf.where(i > 0, distances, tf.ones_like(norms)), trials, seeds[i])
-        products = tf.matmul(tf.gather(points, candidates), points, transpose_b=True)
+        # With the candidates on the left, the product takes five times as long.
+        products = tf.transpose(tf.matmul(points, tf.gather(points, candidates), transpose_b=True))
         squares = tf.nn.relu(tf.gather(norms, candidates)[:, None] + norms - 2 * products)
         options = tf.minimum(distances, squares)
         best = tf.argmin(tf.reduce_sum(options, 1))

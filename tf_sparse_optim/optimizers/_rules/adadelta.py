@@ -11,16 +11,17 @@ from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.coasting import Coasting
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import Rule, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._rule import Descent, Rule, Step, Tensors, Updated
 from tf_sparse_optim.optimizers._settings import Setting
 from tf_sparse_optim.optimizers._step.options import Options
 
 
-def _formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+@Descent
+def _formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
     gradients = step.rho * slots[0] + step.one_minus("rho") * (g * g)
     move = tf.sqrt(slots[1] + step.epsilon) * g / tf.sqrt(gradients + step.epsilon)
     moves = step.rho * slots[1] + step.one_minus("rho") * (move * move)
-    return w - step.lr * move, [gradients, moves]
+    return step.lr * move, [gradients, moves]
 
 
 _ADADELTA = Rule(

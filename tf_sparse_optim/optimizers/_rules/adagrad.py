@@ -11,15 +11,16 @@ from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.coasting import Coasting
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import Rule, Step, Tensors, Updated, kernel_name
+from tf_sparse_optim.optimizers._rule import Descent, Rule, Step, Tensors, Updated, kernel_name
 from tf_sparse_optim.optimizers._settings import Setting
 from tf_sparse_optim.optimizers._step.options import Options
 
 
 def _adagrad(initial: float, rowwise: bool) -> Rule:
-    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    @Descent
+    def formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         total = slots[0] + (step.row_mean(g * g) if rowwise else g * g)
-        return w - step.lr / tf.sqrt(total + step.epsilon) * g, [total]
+        return step.lr / tf.sqrt(total + step.epsilon) * g, [total]
 
     slot = Slot("accumulator", per="row" if rowwise else "element", fill=initial, is_square=True)
     name = kernel_name("adagrad", rowwise=rowwise)

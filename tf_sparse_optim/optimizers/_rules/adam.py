@@ -14,6 +14,7 @@ from tf_sparse_optim.optimizers._legacy import Decaying
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
 from tf_sparse_optim.optimizers._rule import (
     TOUCHES,
+    Descent,
     Given,
     Rule,
     Scalars,
@@ -34,14 +35,15 @@ def _adam(amsgrad: bool, rowwise: bool, correction: str | None) -> Rule:
         alpha = corrected(given, given.t) if correction == "global" else given.lr
         return {"alpha": alpha, "drive": -alpha}
 
-    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    @Descent
+    def formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         is_counted = correction == "per_row"
         alpha = step.narrowed(corrected(step.precise, step.touches)) if is_counted else step.alpha
         m, v, *peak = slots
         m += (g - m) * step.one_minus("beta_1")
         v += ((step.row_mean(g * g) if rowwise else g * g) - v) * step.one_minus("beta_2")
         slots = [m, v, *(tf.maximum(highest, v) for highest in peak)]
-        return w - m * alpha / (tf.sqrt(slots[-1]) + step.epsilon), slots
+        return m * alpha / (tf.sqrt(slots[-1]) + step.epsilon), slots
 
     def coasting(given: Given) -> Coasting:
         rates = (given.beta_1, given.beta_2, 1.0)[: 2 + amsgrad]

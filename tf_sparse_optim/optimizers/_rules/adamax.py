@@ -13,6 +13,7 @@ from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
 from tf_sparse_optim.optimizers._rule import (
     TOUCHES,
+    Descent,
     Given,
     Rule,
     Scalars,
@@ -33,7 +34,8 @@ def _adamax(correction: str | None, multiplier: float | None, margin: float) -> 
             "margin": margin if multiplier else math.inf,
         }
 
-    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    @Descent
+    def formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         (m, u), alpha = slots, step.precise.alpha
         if correction == "per_row":
             alpha /= 1 - step.precise.beta_1**step.touches
@@ -42,7 +44,7 @@ def _adamax(correction: str | None, multiplier: float | None, margin: float) -> 
             g = tf.clip_by_value(g, -limit, limit)
         m += (g - m) * step.one_minus("beta_1")
         u = tf.maximum(step.beta_2 * u, tf.abs(g))
-        return w - step.narrowed(alpha) * m / (u + step.epsilon), [m, u]
+        return step.narrowed(alpha) * m / (u + step.epsilon), [m, u]
 
     slots = [Slot("momentum", "m"), Slot("norm", "v", paired=True, is_square=True)]
     return Rule("adamax", slots + [TOUCHES] * (correction == "per_row"), formula, scalars)

@@ -9,7 +9,16 @@ from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import TOUCHES, Given, Rule, Scalars, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._rule import (
+    TOUCHES,
+    Descent,
+    Given,
+    Rule,
+    Scalars,
+    Step,
+    Tensors,
+    Updated,
+)
 from tf_sparse_optim.optimizers._step.options import Options
 
 
@@ -17,12 +26,13 @@ def _debiased_nesterov(correction: str | None) -> Rule:
     def scalars(given: Given) -> Scalars:
         return {"power": given.momentum**given.t if correction == "global" else 0.0}
 
-    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    @Descent
+    def formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         lr, mu = step.precise.lr, step.precise.momentum
         power = mu**step.touches if correction == "per_row" else step.precise.power
         of_m, of_g = map(step.narrowed, (lr * mu / (1 - mu * power), lr * (1 - mu) / (1 - power)))
         m = step.momentum * slots[0] + step.one_minus("momentum") * g
-        return w - (of_m * m + of_g * g), [m]
+        return of_m * m + of_g * g, [m]
 
     slots = [Slot("momentum")] + [TOUCHES] * (correction == "per_row")
     return Rule("debiased_nesterov", slots, formula, scalars)

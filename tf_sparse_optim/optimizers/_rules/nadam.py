@@ -11,7 +11,7 @@ from tf_sparse_optim._host.keras_api import KERAS_3, register
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import Given, Rule, Scalars, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._rule import Descent, Given, Rule, Scalars, Step, Tensors, Updated
 from tf_sparse_optim.optimizers._settings import Setting
 from tf_sparse_optim.optimizers._step.options import Options
 
@@ -34,11 +34,12 @@ def _scalars(given: Given) -> Scalars:
     }
 
 
-def _formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+@Descent
+def _formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
     m, v = slots
     m += (g - m) * step.one_minus("beta_1")
     v += (g * g - v) * step.one_minus("beta_2")
-    return w - (step.of_m * m + step.of_g * g) / (tf.sqrt(v * step.debias) + step.epsilon), [m, v]
+    return (step.of_m * m + step.of_g * g) / (tf.sqrt(v * step.debias) + step.epsilon), [m, v]
 
 
 _MOMENTS = [Slot("momentum", "m"), Slot("velocity", "v", paired=True, is_square=True)]

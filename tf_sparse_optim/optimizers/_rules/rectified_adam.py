@@ -10,6 +10,7 @@ from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._legacy import FromAddons
 from tf_sparse_optim.optimizers._rule import (
+    Descent,
     Given,
     Rule,
     Scalars,
@@ -34,12 +35,13 @@ def _rectified(belief: bool, amsgrad: bool, threshold: float | None) -> Rule:
             root, floor = tf.where(adapts, root, 0 * one), tf.where(adapts, floor * one, one)
         return {"alpha": alpha, "root": root, "floor": floor}
 
-    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    @Descent
+    def formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         m = slots[0] + (g - slots[0]) * step.one_minus("beta_1")
         v = slots[1] + (tf.square(g - m if belief else g) - slots[1]) * step.one_minus("beta_2")
         seconds = [v + step.epsilon if belief else v]
         seconds += [tf.maximum(peak, seconds[0]) for peak in slots[2:]]
-        return w - m * step.alpha / (tf.sqrt(seconds[-1]) * step.root + step.floor), [m, *seconds]
+        return m * step.alpha / (tf.sqrt(seconds[-1]) * step.root + step.floor), [m, *seconds]
 
     slots = [Slot("momentum", "m"), Slot("velocity", "v", is_square=True)]
     slots += [Slot("velocity_hat", "vhat", is_square=True)] * amsgrad

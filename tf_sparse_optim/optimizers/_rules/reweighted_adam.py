@@ -9,7 +9,7 @@ from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import TOUCHES, Rule, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._rule import TOUCHES, Descent, Rule, Step, Tensors, Updated
 from tf_sparse_optim.optimizers._step.options import Options
 
 
@@ -18,11 +18,12 @@ def _average(mean: tf.Tensor, x: tf.Tensor, beta: settings.Number, n: tf.Tensor)
     return tf.cast(decay, x.dtype) * mean + tf.cast(1 - decay, x.dtype) * x
 
 
-def _formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+@Descent
+def _formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
     m = _average(slots[0], g, step.precise.beta_1, step.touches)
     v = _average(slots[1], g * g, step.precise.beta_2, step.touches)
     direction = step.one_minus("gamma") * m + step.gamma * g
-    return w - step.lr * direction / tf.sqrt(v + step.epsilon), [m, v]
+    return step.lr * direction / tf.sqrt(v + step.epsilon), [m, v]
 
 
 _SLOTS = [Slot("momentum", "m"), Slot("velocity", "v", paired=True, is_square=True), TOUCHES]

@@ -11,13 +11,22 @@ from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.coasting import Coasting
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import Given, Rule, Step, Tensors, Updated, kernel_name
+from tf_sparse_optim.optimizers._rule import (
+    Descent,
+    Given,
+    Rule,
+    Step,
+    Tensors,
+    Updated,
+    kernel_name,
+)
 from tf_sparse_optim.optimizers._settings import Setting
 from tf_sparse_optim.optimizers._step.options import Options
 
 
 def _rmsprop(has_momentum: bool, centered: bool) -> Rule:
-    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    @Descent
+    def formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         slots = list(slots)
         variance = slots[0] = step.rho * slots[0] + step.one_minus("rho") * (g * g)
         if centered:
@@ -26,7 +35,7 @@ def _rmsprop(has_momentum: bool, centered: bool) -> Rule:
         move = step.lr * g / tf.sqrt(variance + step.epsilon)
         if has_momentum:
             move = slots[1] = step.momentum * slots[1] + move
-        return w - move, slots
+        return move, slots
 
     def coasting(given: Given) -> Coasting:
         rates = [given.rho] + [given.momentum] * has_momentum + [given.rho] * centered

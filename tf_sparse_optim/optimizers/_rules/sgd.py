@@ -11,16 +11,15 @@ from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim._table.coasting import Coasting
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import Rule, Step, Tensors, Updated, kernel_name
+from tf_sparse_optim.optimizers._rule import Descent, Rule, Step, Tensors, Updated, kernel_name
 from tf_sparse_optim.optimizers._settings import Setting
 from tf_sparse_optim.optimizers._step.options import Options
 
 
 def _sgd(has_momentum: bool, nesterov: bool) -> Rule:
     if not has_momentum:
-        return Rule(
-            "sgd", [], lambda w, g, _, step: (w - step.lr * g, []), coasting=lambda _: Coasting(())
-        )
+        plain = Descent(lambda g, _, step: (step.lr * g, []))
+        return Rule("sgd", [], plain, coasting=lambda _: Coasting(()))
 
     def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         m = step.momentum * slots[0] - step.lr * g

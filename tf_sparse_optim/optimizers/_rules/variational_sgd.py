@@ -10,7 +10,16 @@ from tf_sparse_optim._host.keras_api import register
 from tf_sparse_optim._host.state import Slot
 from tf_sparse_optim.optimizers import _settings as settings
 from tf_sparse_optim.optimizers._optimizer import SparseOptimizer
-from tf_sparse_optim.optimizers._rule import TOUCHES, Given, Rule, Scalars, Step, Tensors, Updated
+from tf_sparse_optim.optimizers._rule import (
+    TOUCHES,
+    Descent,
+    Given,
+    Rule,
+    Scalars,
+    Step,
+    Tensors,
+    Updated,
+)
 from tf_sparse_optim.optimizers._settings import Hyperparameter, Setting
 from tf_sparse_optim.optimizers._step.options import Options
 
@@ -26,14 +35,15 @@ def _variational_sgd(examples: int, burnin: int, is_single: bool) -> Rule:
         cap = tf.where(given.t <= burnin, early_cap, given.lr)
         return {"cap": cap, "decay": given.preconditioner_decay_rate, "scale": 2 / examples}
 
-    def formula(w: tf.Tensor, g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
+    @Descent
+    def formula(g: tf.Tensor, slots: Tensors, step: Step) -> Updated:
         (mean, variance), rest = slots, step.one_minus("decay")
         delta = g - mean
         mean += tf.where(tf.equal(step.touches, 1), delta, rest * delta)
         variance = step.decay * (variance + rest * (delta * delta))
         spread = tf.clip_by_value(variance, 1e-12, 1e12)
         spread = step.touched_mean(spread) if is_single else spread
-        return w - tf.minimum(step.scale / spread, step.cap) * g, [mean, variance]
+        return tf.minimum(step.scale / spread, step.cap) * g, [mean, variance]
 
     slots = [Slot("mean"), Slot("variance", paired=True, is_square=True), TOUCHES]
     if is_single:

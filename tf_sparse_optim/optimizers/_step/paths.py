@@ -11,7 +11,7 @@ from tf_sparse_optim._table.ledger import Ledger
 from tf_sparse_optim.native._library import threads
 from tf_sparse_optim.ops._rounding import stream_of
 from tf_sparse_optim.ops._rows import Rows, across_row, finite_rows, note_write
-from tf_sparse_optim.optimizers._rule import Rule, Scalars, Step
+from tf_sparse_optim.optimizers._rule import Descent, Rule, Scalars, Step
 from tf_sparse_optim.optimizers._step.gradient import Gradient
 from tf_sparse_optim.optimizers._step.plan import Route
 
@@ -134,22 +134,31 @@ def _update_with_tensorflow(step: Prepared, target: Target) -> tf.Tensor:
         rows.write(target.touches, touches := rows.read(target.touches) + 1)
         touches = across_row(tf.cast(touches, tf.float64), rank)
 
-    w = rows.read(weights, g.dtype)
-    if target.decays and not step.rule.has_own_decay:
-        w -= tf.cast(step.decay, g.dtype) * w
     shared = [slot.shape.rank == 0 and rank > 0 for slot in target.slots]  # By all rows.
     slots = [
         Rows().read(slot) if is_shared else across_row(rows.read(slot, g.dtype), rank)
         for slot, is_shared in zip(target.slots, shared)
     ]
     scalars = {**step.scalars, "weight_decay": step.decay if target.decays else 0.0}
-    w, slots = step.rule.formula(w, g, slots, Step(scalars, gradient, rows, touches))
-    for index, (variable, value) in enumerate(zip([weights, *target.slots], [w, *slots])):
-        if index and shared[index - 1]:
-            Rows().write(variable, value)
-            continue
-        if variable.shape.rank != rank:
-            value = tf.reshape(value, [-1])
-        is_narrow = variable.dtype == tf.bfloat16
-        rows.write(variable, value, stream_of(step.scalars["t"], index) if is_narrow else None)
+    formula, seen = step.rule.formula, Step(scalars, gradient, rows, touches)
+    if isinstance(formula, Descent) and not target.decays and weights.dtype == g.dtype:
+        amount, slots = formula.amount(g, slots, seen)
+        rows.subtract(weights, amount)
+    else:
+        w = rows.read(weights, g.dtype)
+        if target.decays and not step.rule.has_own_decay:
+            w -= tf.cast(step.decay, g.dtype) * w
+        w, slots = formula(w, g, slots, seen)
+        _write(step, rows, weights, w, 0)
+    for index, (slot, value) in enumerate(zip(target.slots, slots)):
+        if shared[index]:
+            Rows().write(slot, value)
+        else:
+            value = value if slot.shape.rank == rank else tf.reshape(value, [-1])
+            _write(step, rows, slot, value, 1 + index)
     return skipped
+
+
+def _write(step: Prepared, rows: Rows, variable: tf.Variable, value: tf.Tensor, index: int) -> None:
+    is_narrow = variable.dtype == tf.bfloat16
+    rows.write(variable, value, stream_of(step.scalars["t"], index) if is_narrow else None)
