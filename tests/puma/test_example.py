@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from examples import fashion_mnist_data, puma_fashion_mnist, puma_transformer
+from examples import analog_fashion_mnist, fashion_mnist_data, puma_fashion_mnist, puma_transformer
 from tests.support import keras
 
 pytestmark = pytest.mark.once
@@ -44,6 +44,19 @@ def test_the_example_runs(native, tmp_path, monkeypatch, pictures):
     results = puma_fashion_mnist.main([*folders, "--tuning_images=64", "--test_images=50"])
     assert results.plain[8] == results.digital > 0.9
     assert (tmp_path / "puma_fashion_mnist.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.extended
+def test_the_analog_example_runs(native, tmp_path, monkeypatch, pictures):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(analog_fashion_mnist, "TIMES", (1, 3600))
+    folders = ["--data_dir", str(tmp_path), "--out", str(tmp_path)]
+    results = analog_fashion_mnist.main([*folders, "--chips=2"])
+    digital, rows = results["drift"]
+    assert digital > 0.9 and len(rows) == 3 * 2 * 2
+    assert [len(curve) for curve in results["pulses"].values()] == [5] * 4
+    for name in results:
+        assert (tmp_path / f"analog_{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.filterwarnings("ignore:These layers stay digital")
