@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,10 +28,14 @@ def key_of(numbers: np.ndarray) -> np.ndarray:
     return numbers * -7046029254386353131
 
 
-def stepper(layer: Any, look_up: Callable[[tf.Tensor], tf.Tensor]) -> Any:
-    """Lookup, gradient and a step of lazy Adam."""
-    optimizer, table = tso.optimizers.SparseAdam(), layer.trainable_weights
-    optimizer.build(table)
+def adam_for(layer: Any) -> Any:
+    (optimizer := tso.optimizers.SparseAdam()).build(layer.trainable_weights)
+    return optimizer
+
+
+def stepper(layer: Any, optimizer: Any, look_up: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+    """Lookup, gradient and a step of the optimizer."""
+    table = layer.trainable_weights
     upstream = tf.random.normal([KEYS, WIDTH])
 
     @tf.function(input_signature=SPEC)
@@ -61,16 +66,18 @@ def steps() -> str:
         tf.int64, tf.int64, 0, empty_key=1, deleted_key=2, initial_num_buckets=2**22
     )
     hashed.insert(key_of(np.arange(ROWS)), np.arange(ROWS))
-    by_id, by_hash = stepper(plain, plain), stepper(plain, lambda x: plain(hashed.lookup(x)))
     known = filled(ROWS)
-    by_key = stepper(known, lambda x: known(x, training=True))
+    # One optimizer a table, since its slots take a gigabyte.
+    on_plain, on_known = (partial(stepper, x, adam_for(x)) for x in (plain, known))
+    by_id, by_hash = on_plain(plain), on_plain(lambda x: plain(hashed.lookup(x)))
+    by_key = on_known(partial(known, training=True))
     with mock.patch.dict(os.environ, TF_SPARSE_OPTIM_NATIVE="0"):
-        slow_id = stepper(plain, plain).get_concrete_function()
-        slow_key = stepper(known, lambda x: known(x, training=True)).get_concrete_function()
+        slow_id = on_plain(plain).get_concrete_function()
+        slow_key = on_known(partial(known, training=True)).get_concrete_function()
 
     # Nine tenths come from keys that are used too often to be evicted.
     churning, new = filled(ROWS), itertools.count(ROWS, KEYS // 10)
-    by_new_key = stepper(churning, lambda x: churning(x, training=True))
+    by_new_key = stepper(churning, adam_for(churning), partial(churning, training=True))
     old = [batch[KEYS // 10 :] for batch in batches]
     for batch in old:
         churning(key_of(batch), training=True)
@@ -102,7 +109,7 @@ def _resident_megabytes() -> float:
 
 def stream() -> str:
     layer, lines, times = filled(STREAM_ROWS), [], []
-    step = stepper(layer, lambda x: layer(x, training=True))
+    step = stepper(layer, adam_for(layer), partial(layer, training=True))
     size = sum(weight.numpy().nbytes for weight in layer.non_trainable_weights) / STREAM_ROWS
     marks = [3_000_000, 10_000_000, 25_000_000, STREAM_KEYS]
     for start in range(STREAM_ROWS, STREAM_KEYS, KEYS):
