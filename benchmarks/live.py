@@ -1,11 +1,10 @@
-"""Keyed tables beside plain ones, a long stream of new keys, and deltas beside whole saves."""
+"""Keyed tables beside plain ones, and through a long stream of new keys."""
 
 import itertools
 import os
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from benchmarks import timing
 ROWS, WIDTH, KEYS = 2_000_000, 64, 16_384
 STREAM_ROWS, STREAM_KEYS = 1_000_000, 50_000_000
 SPEC = [tf.TensorSpec([KEYS], tf.int64)]
-keras, rng = tf.keras, np.random.default_rng(0)
+rng = np.random.default_rng(0)
 
 
 def key_of(numbers: np.ndarray) -> np.ndarray:
@@ -123,55 +122,5 @@ def stream() -> str:
     return timing.table(["keys so far", "ms a step", "process, MB", "map, bytes a row"], lines)
 
 
-def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    start, result = time.perf_counter(), work()
-    return 1e3 * (time.perf_counter() - start), result
-
-
-def _megabytes(path: str) -> float:
-    return sum(file.stat().st_size for file in Path(path).iterdir()) / 1e6
-
-
-def _saves(label: str, layer: Any, exact: bool, batches: Iterator[np.ndarray]) -> list[object]:
-    keys = keras.Input([], dtype="int64")
-    model = keras.Model(keys, keras.layers.Dense(1)(layer(keys)))
-    model.compile(tso.optimizers.SparseAdam(exact=exact), "mse")
-
-    def train() -> None:
-        for batch in np.split(next(batches), 10):
-            model.train_on_batch(batch, np.ones(len(batch)))
-
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoints = tso.tables.Checkpoints(model, f"{folder}/deltas")
-        train()
-        whole_time, whole = _timed(checkpoints.save)
-        deltas = [(train(), _timed(checkpoints.save))[1] for _ in range(5)]
-        delta_time, size = statistics.median(t for t, _ in deltas), _megabytes(deltas[-1][1])
-        stock = []
-        for at in range(3):
-            train()
-            stock.append(_timed(lambda at=at: model.save_weights(f"{folder}/{at}.weights.h5"))[0])
-            os.remove(f"{folder}/{at}.weights.h5")
-        share, stock_time = f"{size / _megabytes(whole):.2%}", statistics.median(stock)
-        return [label, size, share, delta_time, whole_time, stock_time, stock_time / delta_time]
-
-
-def deltas() -> str:
-    def touched() -> Iterator[np.ndarray]:
-        while True:
-            yield rng.choice(ROWS, ROWS // 100, replace=False)
-
-    new = (key_of(np.arange(at, at + ROWS // 100)) for at in itertools.count(ROWS, ROWS // 100))
-    header = ["", "delta, MB", "of a whole save", "delta, ms", "whole, ms", "`save_weights`, ms"]
-    return timing.table(
-        [*header, "x delta"],
-        [
-            _saves("lazy Adam", tso.layers.Embedding(ROWS, WIDTH), False, touched()),
-            _saves("exact Adam", tso.layers.Embedding(ROWS, WIDTH), True, touched()),
-            _saves("keyed, all keys new, exact Adam", filled(ROWS), True, new),
-        ],
-    )
-
-
 def run() -> dict[str, str]:
-    return {"key_stream": stream(), "keyed_steps": steps(), "deltas": deltas()}
+    return {"key_stream": stream(), "keyed_steps": steps()}
