@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.puma.test_kinds import TiedHead
 from tests.puma.tiles import IDEAL, model_of, normal, uniform, varied
 from tests.support import KERAS_3
 from tf_sparse_optim import puma
@@ -219,6 +220,18 @@ def test_what_cannot_be_pulsed_is_refused(layer, cause):
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=cause):
         one_step(chip, puma.PulsedTraining(0.1, varied(FLAWLESS, bound=2)), normal(4, 2, 3))
     assert_array_equal(chip.get_weights()[0], model.get_weights()[0])
+
+
+@pytest.mark.everywhere
+def test_a_computed_kernel_is_refused_and_hinders_no_other_model():
+    table, ids = layers.Embedding(9, 7), keras.Input([3], dtype="int32")
+    tied = puma.convert(keras.Model(ids, TiedHead(table)(table(ids))), IDEAL)
+    with pytest.raises(ValueError, match="whose kernel is computed"):
+        one_step(tied, puma.PulsedTraining(0.1, FLAWLESS), np.array([[0, 8, 2]]))
+    other = puma.convert(model_of(layers.Dense(2), (3,)), IDEAL)
+    assert one_step(other, puma.PulsedTraining(0.1, varied(FLAWLESS, bound=2)), normal(8, 3))[
+        0
+    ].any()
 
 
 def test_a_custom_loop_with_a_shared_layer():

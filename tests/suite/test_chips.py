@@ -66,6 +66,19 @@ class ChipTest(TestCase):
         self.assertAllClose(puma.convert(model, FINE)(ids), expected, atol=1e-5)
         self.assertAllEqual(tables.convert(model)(ids), expected)
 
+    @pytest.mark.skipif(KERAS_3, reason="Keras 3 has no graph mode.")
+    def test_a_graph_makes_stock_layers_after_a_subclass_was_converted(self):
+        class Own(keras.layers.Dense):
+            pass
+
+        model, x = keras.Sequential([keras.Input([3]), Own(1)]), np.float32([[0, 3, 1]])
+        chip = puma.convert(model, FINE)
+        for create_layer in (lambda: puma.Conv2D(1, 1), lambda: keras.layers.Dense(1)):
+            with tf.Graph().as_default():
+                create_layer()
+        keras.layers.Dense(1)  # Keras needs this to call any Dense eagerly again.
+        self.assertAllClose(chip(x), model(x), atol=1e-5)
+
     @parameterized.parameters(*TRAINED)
     def test_a_chip_resumes_from_deltas(self, name):
         def compiled():

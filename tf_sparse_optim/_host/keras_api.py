@@ -12,6 +12,10 @@ Variable: TypeAlias = Any  # Also a plain, mirrored or sharded `tf.Variable`.
 Optimizer: TypeAlias = Any
 Model: TypeAlias = Any
 
+# The base of a class that goes before a layer among the bases. It must be no layer itself: Keras 2
+# swaps the `Layer` under a class whenever one is created in a graph, and two ways to it then clash.
+LayerMixin: Any = object
+
 keras: Any = tf.keras
 KERAS_3: bool = not hasattr(keras.optimizers.Optimizer, "minimize")
 PACKAGE = sys.modules[keras.Model.__module__.split(".")[0]]

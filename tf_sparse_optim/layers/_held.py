@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.keras_api import KERAS_3, keras
+from tf_sparse_optim._host.keras_api import KERAS_3, LayerMixin
 from tf_sparse_optim._host.patches import stack
 from tf_sparse_optim._table.pooling import Request
 
 
-class Holdable(keras.layers.Layer):
+class Holdable(LayerMixin):
     built: bool
     _is_held = False
 

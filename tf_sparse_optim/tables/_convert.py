@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.sharding import is_sharded
 from tf_sparse_optim._host.keras.cloning import layers_in
-from tf_sparse_optim._host.keras.tree import change_class
 from tf_sparse_optim._host.keras_api import Model, Variable, keras, path_of, raw
 from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim._table.lookup import look_up
@@ -69,7 +68,7 @@ def convert(model: Model) -> Model:
         if isinstance(layer, keras.layers.Embedding) and not isinstance(layer, TableLayer):
             cls = layer.__class__
             converted = Embedding if cls is keras.layers.Embedding else _with_our_lookup(cls)
-            change_class(layer, converted)
+            object.__setattr__(layer, "__class__", converted)
             layer._expect_lookups()
         if isinstance(layer, keras.Model):  # They hold the old lookups.
             layer.train_function = layer.test_function = layer.predict_function = None

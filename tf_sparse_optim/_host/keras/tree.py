@@ -23,13 +23,6 @@ def set_untracked(layer: Any, name: str, value: Any) -> None:
         object.__setattr__(layer, name, value)
 
 
-def change_class(layer: Any, cls: type) -> None:
-    """Gives a layer a class of which none may have been created lately."""
-    if not KERAS_3:  # Keras 2 picks a class's bases, for graphs or for eager mode, in `__new__`.
-        keras.layers.Layer.__new__(cls)
-    set_untracked(layer, "__class__", cls)
-
-
 class Attachment(keras.layers.Layer):
     """Further weights of a layer, whose own saving knows only those that it was born with."""
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host import arguments
 from tf_sparse_optim._host.keras.tree import set_untracked
-from tf_sparse_optim._host.keras_api import Variable, current, keras
+from tf_sparse_optim._host.keras_api import LayerMixin, Variable, current
 from tf_sparse_optim.puma._analog import program as _program
 from tf_sparse_optim.puma._analog.config import AnalogTile
 from tf_sparse_optim.puma._crossbar.chip import Chip
@@ -128,7 +128,7 @@ def refuse(feature: str) -> NoReturn:
     raise ValueError(f"A crossbar layer does not support {feature}: its kernel is what cells hold.")
 
 
-class CrossbarLayer(keras.layers.Layer):
+class CrossbarLayer(LayerMixin):
     """Goes before a stock layer among the bases, and replaces its products.
 
     `convert` gives built layers such a class, so a kind has no constructor and no state.

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.keras.cloning import is_graph, is_stock
 from tf_sparse_optim._host.keras.products import step_through_cell
-from tf_sparse_optim._host.keras.tree import Path, change_class, children, set_untracked, walk
+from tf_sparse_optim._host.keras.tree import Path, children, set_untracked, walk
 from tf_sparse_optim._host.keras_api import KERAS_3, keras, register
 from tf_sparse_optim.puma._layers import designs
 from tf_sparse_optim.puma._layers.base import CrossbarLayer, Placement, Site, sites_of
@@ -125,7 +125,7 @@ def original_class(layer: Any) -> type:
 
 def _become(layer: Any, cls: type) -> None:
     set_untracked(layer, "_original_class", original_class(layer))
-    change_class(layer, cls)
+    set_untracked(layer, "__class__", cls)
 
 
 def put_on_chip(layer: Any) -> None:

@@ -39,11 +39,18 @@ class _Shaped(Slot):
         return tuple(self.shape(variable))
 
 
+def _is_computed(site: Site) -> bool:
+    """Whether a subclass derives the kernel from its variables, as with a mask or a norm."""
+    return isinstance(site.layer._variable_of(site.name), tf.Tensor)
+
+
 def _sites_by_variable() -> dict[str, list[Site]]:
     found: dict[str, list[Site]] = {}
     for site in known_sites():
-        if site.layer.built:
-            found.setdefault(key_of(site.layer._variable_of(site.name)), []).append(site)
+        if (layer := site.layer).built:
+            behind = layer.weights if _is_computed(site) else [layer._variable_of(site.name)]
+            for variable in behind:
+                found.setdefault(key_of(variable), []).append(site)
     return found
 
 
@@ -66,8 +73,8 @@ class PulsedTraining(Wrapper):
 
     A summed gradient is not enough, so whatever changes a kernel's gradient is an error: a
     regularizer, clipping, loss scaling, accumulation, or another use of the kernel. XLA cannot
-    raise, so there the kernel becomes NaN. Recurrent cells, tied heads, kernel constraints and
-    `tf.distribute` are refused.
+    raise, so there the kernel becomes NaN. Recurrent cells, tied heads, computed kernels, kernel
+    constraints and `tf.distribute` are refused.
 
     Args:
         learning_rate: A number or a schedule.
@@ -113,6 +120,11 @@ class PulsedTraining(Wrapper):
             raise ValueError(
                 f"PulsedTraining cannot pulse '{name}', which is in a recurrent cell, or tied to "
                 f"another use. {_EXCLUDE}"
+            )
+        if _is_computed(sites[0]):
+            raise ValueError(
+                f"PulsedTraining cannot pulse '{layer.name}', whose kernel is computed from its "
+                f"variables. {_EXCLUDE}"
             )
         if getattr(variable, "constraint", None) is not None:
             raise ValueError(
