@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests.puma.tiles import TiedHead
 from tests.reference import crossbar as reference
 from tests.support import KERAS_3
 from tf_sparse_optim import puma
@@ -286,21 +287,6 @@ def test_a_tied_head(path, options, tmp_path):
     assert len(chip.weights) == len(weights)
     chip.save(tmp_path / "chip.keras")
     assert_array_equal(keras.models.load_model(tmp_path / "chip.keras")(x), chip(x))
-
-
-class TiedHead(layers.Dense):
-    """As the manual has it."""
-
-    def __init__(self, table):
-        super().__init__(table.input_dim, use_bias=False)
-        self.table = table
-
-    def build(self, shape):
-        self.bias, self.built = None, True
-
-    @property
-    def kernel(self):
-        return tf.transpose(tf.convert_to_tensor(self.table.embeddings))
 
 
 def test_a_head_tied_by_hand(path):

@@ -5,8 +5,7 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.puma.test_kinds import TiedHead
-from tests.puma.tiles import IDEAL, model_of, normal, uniform, varied
+from tests.puma.tiles import IDEAL, TiedHead, model_of, normal, uniform, varied
 from tests.support import KERAS_3
 from tf_sparse_optim import puma
 

@@ -1,4 +1,4 @@
-"""What the tests of analog tiles share."""
+"""What the tests of analog tiles and converted models share."""
 
 import dataclasses
 
@@ -45,3 +45,18 @@ def model_of(layer, shape):
     model = keras.Model(inputs, layer(inputs))
     model.set_weights([normal(*w.shape, seed=i) / 4 for i, w in enumerate(model.get_weights())])
     return model
+
+
+class TiedHead(keras.layers.Dense):
+    """As the manual has it."""
+
+    def __init__(self, table):
+        super().__init__(table.input_dim, use_bias=False)
+        self.table = table
+
+    def build(self, shape):
+        self.bias, self.built = None, True
+
+    @property
+    def kernel(self):
+        return tf.transpose(tf.convert_to_tensor(self.table.embeddings))
