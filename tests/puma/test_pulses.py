@@ -228,9 +228,8 @@ def test_a_computed_kernel_is_refused_and_hinders_no_other_model():
     with pytest.raises(ValueError, match="whose kernel is computed"):
         one_step(tied, puma.PulsedTraining(0.1, FLAWLESS), np.array([[0, 8, 2]]))
     other = puma.convert(model_of(layers.Dense(2), (3,)), IDEAL)
-    assert one_step(other, puma.PulsedTraining(0.1, varied(FLAWLESS, bound=2)), normal(8, 3))[
-        0
-    ].any()
+    pulsed = puma.PulsedTraining(0.1, varied(FLAWLESS, bound=2))
+    assert one_step(other, pulsed, normal(8, 3))[0].any()
 
 
 def test_a_custom_loop_with_a_shared_layer():
