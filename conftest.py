@@ -45,7 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all-cases"):
-        usual = selection.usual(items)
+        usual = list(selection.usual(items))
         config.hook.pytest_deselected(items=list(set(items) - set(usual)))
         items[:] = usual
 
@@ -100,3 +100,5 @@ def _fresh_keras():
     np.random.seed(0)
     yield
     tf.keras.mixed_precision.set_global_policy("float32")
+    gc.collect()  # With the survivors frozen, each collection walks only one test's objects.
+    gc.freeze()

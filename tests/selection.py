@@ -8,9 +8,12 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.keras_api import KERAS_3
 
+_ENVIRONMENT = 2 if KERAS_3 else int(tf.__version__.startswith("2.15"))
+
 
 def _is_ours(case):
-    return zlib.crc32(case.nodeid.encode()) % 2 == tf.__version__.startswith("2.15")
+    half = zlib.crc32(case.nodeid.encode()) % 2
+    return half == _ENVIRONMENT or case.get_closest_marker("everywhere")
 
 
 def _values(item):
@@ -27,15 +30,23 @@ def _sample(cases):
         yield case
 
 
-def usual(items):
-    """All but the `extended` tests, and the cases that the `sampled` ones leave out.
+def _share(name, cases):
+    """Every third case, and at least one. Each environment starts at another."""
+    return cases[(zlib.crc32(name.encode()) + _ENVIRONMENT) % min(3, len(cases)) :: 3]
 
-    The two environments of Keras 2 share out those that are not marked `everywhere`.
+
+def usual(items):
+    """All but the `extended` tests, and the cases that the `sampled` and `shared` ones leave out.
+
+    The two environments of Keras 2 halve the rest between them, unless it is marked `everywhere`.
     """
-    chosen = []
-    for _, cases in itertools.groupby(items, lambda item: item.nodeid.split("[")[0]):
-        cases = [case for case in cases if not case.get_closest_marker("extended")]
-        chosen += _sample(cases) if cases and cases[0].get_closest_marker("sampled") else cases
-    if KERAS_3:
-        return chosen
-    return [case for case in chosen if case.get_closest_marker("everywhere") or _is_ours(case)]
+    kept = (item for item in items if not item.get_closest_marker("extended"))
+    for name, group in itertools.groupby(kept, lambda item: item.nodeid.split("[")[0]):
+        cases = list(group)
+        marks = {mark.name for mark in cases[0].iter_markers()}
+        if "sampled" in marks:
+            cases = list(_sample(cases))
+        if "shared" in marks and len(cases) > 1:
+            yield from _share(name, cases)
+        else:
+            yield from cases if KERAS_3 else filter(_is_ours, cases)

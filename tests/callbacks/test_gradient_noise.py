@@ -43,6 +43,7 @@ def assert_variance(moves, variance):
     assert abs(np.corrcoef(moves[[1, 3]])[0, 1]) < 0.08
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("setting", ["plain", "xla", "mixed_float16"])
 @pytest.mark.sampled

@@ -27,6 +27,7 @@ def step(model, *callbacks):
     return model.fit(IDS, np.zeros(4), 4, verbose=0, shuffle=False, callbacks=[*callbacks]).history
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("setting", ["stock", "xla", "mixed_float16"])
 def test_the_write_its_logs_and_a_plain_fit_afterwards(setting):
     if setting == "mixed_float16":

@@ -86,11 +86,13 @@ def test_the_check_finds_a_known_offender():
     assert host_only(scatter) == {("ResourceScatterUpdate", "int64", "bool")}
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(("name", "config"), VARIANTS, ids=label)
 def test_rules(name, config, monkeypatch):
     check(create(name, config), monkeypatch)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("stack", STACKS)
 def test_options_wrappers_and_slices(stack, monkeypatch):
     check(STACKS[stack](), monkeypatch)

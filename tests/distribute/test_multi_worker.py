@@ -55,6 +55,7 @@ def train(name, how):
     return results
 
 
+@pytest.mark.shared
 @cases("stock_embedding keyed", CASES)
 def test_a_custom_loop_equals_one_device(workers, name):
     assert_as_on_one_device(on_all(workers, train, name, "loop"), name)

@@ -53,6 +53,7 @@ def test_a_rule_that_needs_a_norm_refuses_shards(chief, name):
         chief(train, name, "loop")
 
 
+@pytest.mark.shared
 @cases(
     "exact_tensorflow_path swa_of_clipping crossbar",
     [name for name in CASES if name not in _REFUSED],

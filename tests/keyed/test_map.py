@@ -93,6 +93,7 @@ TestAgainstADict.settings = settings(
 )
 
 
+@pytest.mark.shared
 @pytest.mark.once
 @pytest.mark.parametrize(
     "policy",
@@ -124,6 +125,7 @@ def test_regular_keys_spread_evenly_and_the_index_does_not_age(native, step):
     assert (index[:, -1] > 0).mean() < 0.06 and index[:, -1].sum() < 150
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(("evict", "least"), [("lru", 1000), ("lfu", 990)])
 def test_sampling_spares_the_keys_in_use(native, evict, least):
     layer, hot = Keyed(20_000, 1, evict=evict), np.arange(1000)

@@ -80,6 +80,7 @@ def test_outputs_and_gradients_equal_the_oracle(members, kind, combiner, is_weig
     support.assert_close([slices.indices, slices.values], [touched, rows])
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("mode", ["eager", "function", "xla"])
 @pytest.mark.parametrize("combiner", COMBINERS)
 def test_dense_ids_of_any_rank_and_the_gradient_of_weights(combiner, mode):
@@ -104,6 +105,7 @@ def test_dense_ids_of_any_rank_and_the_gradient_of_weights(combiner, mode):
     support.assert_close([pooled, gradient], [expected(weights), slopes])
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("width", [16, 32, 64, 40])
 def test_the_widths_that_are_unrolled(width, exact):
@@ -150,6 +152,7 @@ STACKS = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:.*(sweep|XLA)")
 @pytest.mark.parametrize(
@@ -174,6 +177,7 @@ def test_options_and_wrappers_act_as_on_stock_pooling(name, mode):
     support.assert_close(fused.get_weights(), plain.get_weights(), 1e-4)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_exact_mode_equals_dense_adam_with_lookups_in_between(is_weighted):
     layer = bag(combiner="sqrtn")

@@ -60,6 +60,7 @@ def test_ids_that_are_not_pooled_keep_their_shape():
     support.assert_same([found.flat_values, found.row_splits], [ITEMS[1:4], [0, 2, 3]])
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("concatenate", [False, True])
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_shared_table_takes_one_step_on_the_sum_of_its_gradients(concatenate, exact):
@@ -138,6 +139,7 @@ def tied_model():
     return model
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("file", ["model.keras", "model.h5"])
 def test_shared_tables_and_the_order_survive_saving(file, tmp_path):
     x = {"b": RNG.integers(0, 20, 8, np.int32), "a": RNG.integers(0, 20, (8, 3), np.int32)}
@@ -175,6 +177,7 @@ def test_models_that_a_layer_rebuilds_share_no_table():
     assert len({id(each.get_layer("softmax").table) for each in critics}) == 4
 
 
+@pytest.mark.shared
 def test_ragged_inputs_fit_and_export_in_stock_ops(tmp_path):
     class Ranker(keras.Model):
         def __init__(self):

@@ -53,6 +53,7 @@ def steps(model):
         model.train_on_batch(*batch)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     "options",
     [
@@ -206,6 +207,7 @@ def train_step(layer, optimizer, ids):
     optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
 
 
+@pytest.mark.shared
 def test_a_thread_that_only_reads_changes_nothing(path):
     def story(model):
         layer, stop = model.get_layer("table"), threading.Event()

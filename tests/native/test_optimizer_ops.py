@@ -35,6 +35,7 @@ def trained(name, config):
     return values(variables)
 
 
+@pytest.mark.shared
 @pytest.mark.once
 @cases(
     [
@@ -50,6 +51,7 @@ def test_threads_change_no_bit(monkeypatch, name, config):
     assert_same(results[1] + results[2], results[0] * 2)
 
 
+@pytest.mark.shared
 @pytest.mark.once
 def test_instruction_sets_change_no_bit(isa, monkeypatch):
     for name, config in VARIANTS[:-1]:

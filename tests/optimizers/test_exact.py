@@ -87,12 +87,14 @@ def check(name, config, rates="constant", steps=320, gaps=(1, 2, 3, 150), mode="
         np.testing.assert_array_less(np.abs(found - oracle.weights[0]), allowed)
 
 
+@pytest.mark.shared
 @cases(CHEAP)
 @pytest.mark.sampled
 def test_each_rule(path, name, config):
     check(name, config, "warm-up and cosine")
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("betas", BETAS, ids=str)
 @pytest.mark.parametrize("rates", RATES)
 @pytest.mark.once

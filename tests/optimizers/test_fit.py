@@ -35,6 +35,7 @@ def oracle_of_fit(name, config, wrap=lambda same: same):
     return outer
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     "options",
     [{}, {"run_eagerly": True}, {"jit_compile": True}, {"steps_per_execution": 4}],
@@ -139,6 +140,7 @@ CHEAP = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("kind", CHEAP)
 @pytest.mark.sampled
 def test_a_step_allocates_nothing_the_size_of_the_table(path, kind):

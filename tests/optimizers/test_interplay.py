@@ -53,6 +53,7 @@ READS = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("read", READS)
 def test_any_read_of_an_exact_table_is_the_dense_one(path, read):
     problem, config = Problem([(12, 7)]), {"exact": True}
@@ -102,6 +103,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.filterwarnings("ignore:.*axis 0 sweeps")
 @pytest.mark.parametrize("average", AVERAGES)
 @pytest.mark.parametrize("writer", WRITERS)
@@ -168,6 +170,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(("name", "config", "setting", "value"), CHANGES)
 @pytest.mark.parametrize("exact", [False, True])
 @each_mode
@@ -262,6 +265,7 @@ PERIODIC = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("kind", PERIODIC)
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
 @pytest.mark.parametrize("mode", ["eager", "function", "xla"])

@@ -53,6 +53,7 @@ def check_option(config, mode, name="SparseSGD"):
     assert_close(variables, oracle.average if config.get("use_ema") else oracle.weights)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("config", OPTIONS, ids=label)
 @pytest.mark.parametrize("mode", ["eager", "function"])
 @pytest.mark.sampled
@@ -60,6 +61,7 @@ def test_option(path, config, mode):
     check_option(config, mode)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("config", OPTIONS[2::3], ids=label)
 def test_option_under_xla(config):
     check_option(config, "xla", "SparseAdam")
@@ -119,6 +121,7 @@ def test_skip_nonfinite(path, clip, mode):
     assert int(optimizer.skipped_rows) == oracle.skipped == 6
 
 
+@pytest.mark.shared
 @cases(PLAIN)
 @pytest.mark.sampled
 def test_reset_slots_clears_nans(path, name, config):
@@ -180,6 +183,7 @@ def test_bfloat16_keeps_steps_that_are_below_its_last_place(path, mode):
     np.testing.assert_allclose(means, [1, 0.99, 1], atol=3e-4)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("kind", ["lookahead", "overwrite"])
 @pytest.mark.once
 def test_periodic_writes_keep_small_steps_of_bfloat16_too(kind):

@@ -106,6 +106,7 @@ class Doubling(O.SparseAdam):
         return O.SparseAdam._resource_apply_sparse(self, 2 * grad, var, indices)
 
 
+@pytest.mark.shared
 @pytest.mark.filterwarnings("ignore:.*update of its own")
 @pytest.mark.parametrize("more", [{}, {"exact": True}, {"use_ema": True}], ids=str)
 @each_mode

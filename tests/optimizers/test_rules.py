@@ -61,6 +61,7 @@ def test_float64_is_float64_throughout(path, name, config):
     assert_close(variables, oracle.weights, 1e-11)
 
 
+@pytest.mark.shared
 @cases(
     [
         *(pytest.param(*case, marks=pytest.mark.extended) for case in PLAIN),

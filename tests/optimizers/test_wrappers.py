@@ -96,6 +96,7 @@ def test_around_ours(path, wrapper, mode):
     check(create("SparseAdam", {}), "SparseAdam", {}, [wrapper], mode)
 
 
+@pytest.mark.shared
 @each_wrapper
 @pytest.mark.once
 def test_under_xla(wrapper):
@@ -131,6 +132,7 @@ def test_nested_around_accumulation(wrappers, mode):
     check(create("SparseAdam", config), "SparseAdam", config, wrappers, mode)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("kind", ["MovingAverage", "use_ema"])
 @pytest.mark.once
 def test_the_average_is_the_dense_one_after_a_thousand_steps(kind):
@@ -158,6 +160,7 @@ def test_num_updates_may_be_a_variable():
     assert optimizer.get_config()["num_updates"] == 8
 
 
+@pytest.mark.shared
 @each_wrapper
 @pytest.mark.parametrize("inner", [tso.optimizers.SparseSGD, stock.SGD])
 @pytest.mark.sampled

@@ -46,6 +46,7 @@ def on_chip(model):
     return [it for it in model._flatten_layers() if hasattr(it, "effective_kernel")]
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
@@ -77,6 +78,7 @@ def test_other_kinds_train(kind, design):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     ("design", "jit_compile"),
     [(WIRED, False), (WIRED, True), (SLICED, False)],

@@ -264,6 +264,7 @@ def test_names_reach_into_layers():
     assert "block/attention/key" not in report and "block/attention/query" in report
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     ("make", "file"),
     [
@@ -346,6 +347,7 @@ def test_a_saved_model_of_keras_2(tmp_path):
     assert_array_equal(keras.models.load_model(str(tmp_path / "chip"))(X), chip(X))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "mode",
     [
@@ -371,6 +373,7 @@ def test_every_kernel_learns(mode, request):
             assert_array_equal(optimizer.sliced_weights(new).read(), new.numpy())
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("tables_first", [False, True])
 def test_exact_tables_train_beside_the_chip(tables_first):
     table = layers.Embedding(9, 4)

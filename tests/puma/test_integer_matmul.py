@@ -72,6 +72,7 @@ def cases():
     return [(*case, reference.integer_matmul(*case)) for case in drawn]
 
 
+@pytest.mark.shared
 def test_native_path_equals_the_loops(isa, cases):
     for x, w, crossbar, expected in cases:
         assert_array_equal(integer_matmul(x, w, crossbar), expected, str(crossbar))
@@ -97,6 +98,7 @@ def test_tensorflow_path_equals_the_loops(monkeypatch, first):
         assert_array_equal(integer_matmul(*case), reference.integer_matmul(*case), str(case[2]))
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     "crossbar",
     [
@@ -132,6 +134,7 @@ def test_the_default_adc_clips_just_above_255(path, cells, expected):
     assert_array_equal(integer_matmul(np.ones((1, 128), np.int64), w), [[expected, 3]])
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("fill_from", ["bottom", "top"])
 @pytest.mark.parametrize(("bits", "cell_bits", "dac_bits"), [(6, 2, 1), (16, 7, 3), (23, 2, 8)])
 def test_without_an_adc_only_the_total_is_rounded(path, fill_from, bits, cell_bits, dac_bits):

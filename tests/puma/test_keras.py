@@ -33,6 +33,7 @@ def fit(model, epochs=8, **options):
     return model.fit(X, Y, 16, epochs, verbose=0, shuffle=False).history["loss"]
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     ("policy", "jit_compile"), [("float32", False), ("float32", True), ("mixed_float16", False)]
 )
@@ -112,6 +113,7 @@ def test_a_native_trace_is_not_exported(native, tmp_path):
         tf.saved_model.save(module, str(tmp_path), signatures=concrete)
 
 
+@pytest.mark.extended
 @pytest.mark.once
 def test_an_export_loads_without_the_package(tmp_path):
     model = make_model()

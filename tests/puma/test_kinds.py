@@ -152,6 +152,7 @@ def assert_equals_the_loops(kind, design):
     return chip, model, x
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("kind", KINDS)
 def test_equals_the_loops_with_a_clipping_adc(path, kind):
     chip, model, x = assert_equals_the_loops(kind, CLIPPING)
@@ -160,6 +161,7 @@ def test_equals_the_loops_with_a_clipping_adc(path, kind):
         assert not np.array_equal(chip(x), unclipped(x))
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.parametrize("design", list(DESIGNS)[1:])
 @pytest.mark.parametrize("kind", KINDS)
@@ -167,6 +169,7 @@ def test_equals_the_loops_on_other_designs(path, kind, design):
     assert_equals_the_loops(kind, DESIGNS[design])
 
 
+@pytest.mark.shared
 @pytest.mark.once
 @pytest.mark.parametrize(
     "design",
@@ -219,6 +222,7 @@ def outputs_and_gradients(model, x):
 
 
 # In Keras 2 the gradient of a grouped convolution needs XLA, which takes seconds.
+@pytest.mark.shared
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "1D grouped"])
 def test_a_fine_chip_has_the_stock_outputs_and_gradients(kind):
     make, shape, _ = KINDS[kind]
@@ -259,6 +263,7 @@ def test_channels_first(name):
     assert_array_equal(puma.convert(first, CLIPPING)(swapped), np.moveaxis(last(x), -1, 1))
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("name", ["SimpleRNN", "LSTM", "GRU"])
 def test_dropout_and_masks_in_a_cell(name):
     rnn = getattr(layers, name)(5, dropout=0.3, recurrent_dropout=0.3, go_backwards=True)

@@ -67,6 +67,7 @@ def test_conv_equals_the_loops(path, window, crossbar):
     assert_array_equal(layer(x), expected.astype(np.float32))
 
 
+@pytest.mark.shared
 @pytest.mark.once
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("crossbar", [puma.Crossbar(), puma.Crossbar(adc_bits=5, adc_step=2)])
@@ -181,6 +182,7 @@ def test_codes_round_half_to_even(path):
     assert_array_equal(layer(np.array([[0.5], [1.5], [-2.5], [9.0]])), [[0], [2], [-2], [7]])
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.sampled
 def test_traced_with_unknown_sizes(path, jit_compile):

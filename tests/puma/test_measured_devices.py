@@ -63,6 +63,7 @@ def test_the_drift_of_a_table():
     assert_allclose([exponents.mean(), exponents.std()], [0.09, 0.015], rtol=0.01)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("seeds", [1, pytest.param(5, marks=pytest.mark.extended)])
 def test_errors_from_a_second_to_a_year(path, seeds):
     found = np.zeros((seeds, 4, 4))

@@ -169,6 +169,7 @@ def one_step(model, optimizer, x, **options):
     return [new - old for new, old in zip(model.get_weights(), before)]
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def test_around_ours(path):
     check(lambda: SparseAdam(0.25), "function" if path == "native" else "eager")
 
 
+@pytest.mark.extended
 @pytest.mark.once
 def test_under_xla_with_growing_weights():
     problem, reference = check(
@@ -95,6 +96,7 @@ def test_under_xla_with_growing_weights():
         assert oracle.range > Sliced(initial).range
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     "make_inner",
     [

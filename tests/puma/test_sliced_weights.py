@@ -68,6 +68,7 @@ def check(config, shape, dtype=np.float32, rounding="stochastic", seed=0, wrap=l
     assert_matches(sliced, oracle)
 
 
+@pytest.mark.shared
 @once
 @settings(max_examples=20)
 @given(

@@ -55,6 +55,7 @@ def test_every_instruction_set(isa, drop):
     assert_allclose(dense(kernel, tile)(x), reference.dense(x, kernel, tile), atol=2e-5)
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.parametrize("mapping", MAPPINGS)
 @pytest.mark.parametrize("compensation", ["global", "column", None])
@@ -149,6 +150,7 @@ def test_wires_against_all_nodes(row, col):
     assert_allclose(puma.Wires(row, col, False).effective(g), reference.first_order(g, row, col))
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(
     ("ohms", "fast", "bare"), [(1, 0.003, 0.14), (2.5, 0.014, 0.36), (10, 0.09, 1.33)]
 )

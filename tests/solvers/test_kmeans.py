@@ -168,6 +168,7 @@ def test_the_kernel_refuses_what_would_go_out_of_bounds(native, centers, labels)
         kernels().tso_sum_offsets([[1.0]], centers, labels)
 
 
+@pytest.mark.extended
 @once
 @pytest.mark.skipif(not fashion_mnist_data.DEBIAN_DIR.is_dir(), reason="No Fashion-MNIST.")
 def test_inertia_on_fashion_mnist_is_within_two_percent_of_scikit_learn():

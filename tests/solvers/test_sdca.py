@@ -62,6 +62,7 @@ def excess(model, loss, l1, l2):
     return linear.objective(loss, coefficients(model), *data) - best, best
 
 
+@pytest.mark.shared
 @once
 @pytest.mark.parametrize("adaptive", [False, True])
 @pytest.mark.parametrize("l1", [0.0, 2.0])
@@ -142,6 +143,7 @@ def test_a_dataset_with_string_ids_and_shards_reaches_the_optimum(capsys):
     assert "relative_gap" in capsys.readouterr().out
 
 
+@pytest.mark.shared
 @once
 def test_steps_run_inside_tf_function(path):
     x, y, weights = problem("squared")
@@ -262,6 +264,7 @@ def test_bad_data_is_named_and_changes_nothing(saved):
     assert saved(model) == before
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("warm_start", [False, True])
 def test_a_dataset_that_is_bad_only_as_a_whole_changes_nothing(saved, warm_start):
     x, y, _ = problem()

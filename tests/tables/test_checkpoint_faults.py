@@ -49,6 +49,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.once
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_delta_ends_the_chain_and_the_run_goes_on(damage, tmp_path):

@@ -57,6 +57,7 @@ def resumes(make, folder):
     assert sum("delta" in name for name in os.listdir(folder)) >= 6
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.parametrize("table", ["keyed", "plain", "bags"])
 @pytest.mark.parametrize("name", STACKS)
@@ -70,6 +71,7 @@ def test_every_rule_resumes(name, tmp_path):
     resumes(lambda: run("keyed", RULES[name], run_eagerly=True), tmp_path)
 
 
+@pytest.mark.shared
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("table", "exact"),
@@ -94,6 +96,7 @@ def test_a_stock_optimizer_resumes_from_deltas_that_are_whole(tmp_path):
         resumes(lambda: run("plain", lambda: stock.Adam(0.1), run_eagerly=True), tmp_path)
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["adam", "exact", "ema", "average_of_lookahead"])
 @pytest.mark.parametrize("kind", [Keyed, tso.layers.Embedding])
@@ -176,6 +179,7 @@ def test_a_step_that_is_older_than_the_checkpoints_is_safe_and_warns(tmp_path):
     assert_same(everything(other), everything(model))
 
 
+@pytest.mark.shared
 @pytest.mark.sampled
 @pytest.mark.parametrize("table", ["keyed", "plain"])
 @pytest.mark.parametrize("name", ["adam", "coasting", "exact_decay"])
@@ -247,6 +251,7 @@ def test_any_file_system_of_tensorflow():
     assert_same(everything(other), everything(model))
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(("save_freq", "saves"), [("epoch", 2), (4, 3)])
 def test_the_callback_restores_and_saves(save_freq, saves, tmp_path):
     data = [np.concatenate(each) for each in zip(*map(batch, range(5)))]

@@ -85,6 +85,7 @@ FLAT = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.filterwarnings("error:.*(sweep|every step)")
 @pytest.mark.parametrize("name", FLAT)
 def test_flat(path, name):
@@ -122,6 +123,7 @@ GROWING = {
 }
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("name", GROWING)
 def test_a_step_that_grows_names_the_variable_and_the_cure(name):
     make, use, cure = GROWING[name]
@@ -144,6 +146,7 @@ def test_a_big_dense_kernel_is_no_table():
         model.train_on_batch(np.ones((2, 200_000)), np.ones((2, 8)))
 
 
+@pytest.mark.shared
 def test_audit_changes_nothing_and_names_the_path(path, capsys):
     model = support.recommender(layer=tso.layers.Embedding)
     model.compile(tso.optimizers.SparseAdam(0.05, exact=True), "mse")
