@@ -2,6 +2,7 @@
 
 import fnmatch
 import gc
+import itertools
 import os
 import random
 
@@ -39,18 +40,19 @@ hypothesis.settings.load_profile("seeded")
 tf.debugging.disable_traceback_filtering()
 gc.freeze()
 gc.set_threshold(50_000, 20, 20)
+_finished = itertools.count(1)
 
 
 def pytest_itemcollected(item):
-    """Takes `slow(but=[...])` off the cases that it names, by their ids. `*` is a wildcard."""
-    for mark in [mark for mark in item.own_markers if mark.name == "slow"]:
-        if any(fnmatch.fnmatchcase(item.callspec.id, name) for name in mark.kwargs.get("but", ())):
+    """Takes a mark off the cases that its `but` names, by their ids. `*` is a wildcard."""
+    for mark in [mark for mark in item.own_markers if "but" in mark.kwargs]:
+        if any(fnmatch.fnmatchcase(item.callspec.id, name) for name in mark.kwargs["but"]):
             item.own_markers.remove(mark)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem(name, obj):
-    """Refuses a name in `slow(but=[...])` that no case has."""
+    """Refuses a name in a mark's `but` that no case has."""
     cases = yield
     for mark in getattr(obj, "pytestmark", ()) if isinstance(cases, list) else ():
         for pattern in mark.kwargs.get("but", ()):
@@ -109,5 +111,7 @@ def _fresh_keras():
     np.random.seed(0)
     yield
     tf.keras.mixed_precision.set_global_policy("float32")
+    if next(_finished) % 200 == 0:  # Survivors die too, and would add up to gigabytes.
+        gc.unfreeze()
     gc.collect()  # With the survivors frozen, each collection walks only one test's objects.
     gc.freeze()

@@ -7,6 +7,9 @@ import tensorflow as tf
 import tf_sparse_optim as tso
 from tests.support import assert_same, fit, keras, ratings, recommender
 from tests.tables.test_checkpoints import everything
+from tf_sparse_optim._host.keras_api import KERAS_3
+from tf_sparse_optim.tables._checkpoints import attachments
+from tf_sparse_optim.tables._checkpoints.files import Save
 
 DeltaCheckpoint = tso.callbacks.DeltaCheckpoint
 
@@ -48,6 +51,7 @@ def crashed(model, *arguments, **options):
     return model
 
 
+@pytest.mark.medium(but=["epoch-use_ema"])
 @pytest.mark.parametrize("case", ["use_ema", "stopping before", "stopping after"])
 @pytest.mark.parametrize("save_freq", ["epoch", 1])
 def test_the_last_save_is_what_fit_returns(tmp_path, case, save_freq):
@@ -63,6 +67,7 @@ def test_the_last_save_is_what_fit_returns(tmp_path, case, save_freq):
     assert_same(server.weights, model.get_weights())
 
 
+@pytest.mark.medium(but=["False"])
 @pytest.mark.parametrize("is_new_process", [True, False])
 def test_a_fit_that_crashed_resumes_and_one_that_finished_does_not(
     tmp_path, capsys, is_new_process
@@ -76,6 +81,7 @@ def test_a_fit_that_crashed_resumes_and_one_that_finished_does_not(
     assert len(fit(model, 2, 48).epoch) == 2
 
 
+@pytest.mark.medium(but=["within an epoch"])
 @pytest.mark.parametrize(
     ("crash", "options"),
     [((1, 5), {}), ((2, 1), {}), (("end",), {}), ((1, 4), {"steps_per_execution": 2})],
@@ -89,6 +95,97 @@ def test_a_resumed_fit_ends_where_an_unbroken_one_does(tmp_path, crash, options)
     fit(resumed := trainer(use_ema=True, **options), 3, callbacks=callbacks)
     assert steps(resumed) == 18
     assert_same(resumed.weights, unbroken.get_weights())
+
+
+class Scores(keras.callbacks.Callback):
+    """The second epoch is the best. The rate is halved after the fourth; the fifth is the last."""
+
+    def on_epoch_end(self, epoch, logs=None):
+        logs["score"] = [5.0, 1.0, 3.0, 2.0, 4.0, 0.0][epoch]
+
+
+def watched(folder, save_freq, crash):
+    kinds, best = keras.callbacks, {"mode": "min", "monitor": "score"}
+    path = str(folder / "best-{epoch}.weights.h5")
+    return [
+        Scores(),
+        DeltaCheckpoint(folder / "saves", save_freq, full_every=3),
+        kinds.ReduceLROnPlateau(factor=0.5, patience=2, **best),
+        kinds.EarlyStopping(patience=3, restore_best_weights=True, **best),
+        kinds.ModelCheckpoint(path, save_best_only=True, save_weights_only=True, **best),
+        Crash(*crash),
+    ]
+
+
+@pytest.mark.medium(but=["epoch-(3, 0)"])
+@pytest.mark.parametrize(
+    ("save_freq", "crash"),
+    [("epoch", (2, 0)), ("epoch", (3, 0)), ("epoch", ("end",)), (1, (4, 1)), (2, (4, 0))],
+    ids=str,
+)
+def test_callbacks_that_compare_epochs_resume(tmp_path, save_freq, crash):
+    (one := tmp_path / "one").mkdir()
+    (two := tmp_path / "two").mkdir()
+    fit(unbroken := trainer(), 6, 24, callbacks=watched(one, 1000, ()))
+    crashed(trainer(), 6, 24, callbacks=watched(two, save_freq, crash))
+    fit(resumed := trainer(), 6, 24, callbacks=watched(two, save_freq, ()))
+    assert steps(resumed) == 10
+    assert_same(everything(resumed), everything(unbroken))
+    assert sorted(file.name[:6] for file in two.glob("*.h5")) == ["best-1", "best-2"]
+
+
+def test_the_best_weights_are_written_once_in_a_chain_and_by_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(attachments, "BLOCK_BYTES", 64)
+    crashed(trainer(), 6, 48, callbacks=(callbacks := watched(tmp_path, "epoch", (4, 0))))
+    saves = [Save.open(str(path)) for path in sorted((tmp_path / "saves").iterdir())]
+    assert [len(save.notes["attached"]) for save in saves] == [1, 1, 0, 1]
+    [name] = saves[-1].notes["attached"]
+    assert_same(attachments.read(saves[-1], name), callbacks[3].best_weights)
+
+
+@pytest.mark.medium(but=["4-True"])
+@pytest.mark.parametrize("has_length", [True, False])
+@pytest.mark.parametrize("save_freq", [4, 5, 6])
+def test_a_resumed_epoch_has_the_metrics_of_all_its_batches(tmp_path, save_freq, has_length):
+    data = tf.data.Dataset.from_tensor_slices(ratings()).batch(8)
+    data = data if has_length else data.filter(lambda *_: True)
+
+    def logs(*callbacks):
+        return trainer(metrics=["mae"]).fit(data, callbacks=[*callbacks], verbose=0).history
+
+    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        logs(DeltaCheckpoint(tmp_path, save_freq), stop)
+    resumed, unbroken = logs(DeltaCheckpoint(tmp_path, save_freq)), logs()
+    assert resumed == {name: pytest.approx(it, rel=1e-6) for name, it in unbroken.items()}
+
+
+@pytest.mark.medium
+def test_the_metrics_of_replicas_resume(tmp_path, strategy):
+    def logs(*callbacks):
+        with strategy.scope():
+            model = trainer(metrics=["mae"])
+        return fit(model, callbacks=[*callbacks]).history
+
+    with pytest.raises(KeyboardInterrupt):
+        logs(DeltaCheckpoint(tmp_path, 2), Crash(0, 3))
+    resumed, unbroken = logs(DeltaCheckpoint(tmp_path, 2)), logs()
+    assert resumed == {name: pytest.approx(it, rel=1e-6) for name, it in unbroken.items()}
+
+
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no such callback.")
+@pytest.mark.medium(but=["True"])
+@pytest.mark.parametrize("is_new_process", [True, False])
+def test_averages_that_were_swapped_in_are_swapped_back(tmp_path, is_new_process):
+    def callbacks(folder, *crash):
+        swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+        return [DeltaCheckpoint(tmp_path / folder), swap, Crash(*crash)]
+
+    fit(unbroken := trainer(use_ema=True), 3, 24, callbacks=callbacks("one"))
+    model = crashed(trainer(use_ema=True), 3, 24, callbacks=callbacks("two", 1))
+    model = trainer(use_ema=True) if is_new_process else model
+    fit(model, 3, 24, callbacks=callbacks("two"))
+    assert_same(model.weights, unbroken.get_weights())
 
 
 def test_a_script_of_two_fits_resumes_in_the_second(tmp_path):

@@ -43,6 +43,7 @@ def assert_variance(moves, variance):
     assert abs(np.corrcoef(moves[[1, 3]])[0, 1]) < 0.08
 
 
+@pytest.mark.medium(but=["plain-ours"])
 @pytest.mark.slow(but=["plain-ours", "mixed_float16-stock"])
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("setting", ["plain", "xla", "mixed_float16"])
@@ -79,6 +80,7 @@ def test_two_callbacks_add_up():
     assert_variance(moved_by(still_model("stock"), *noises), 1.0)
 
 
+@pytest.mark.medium(but=["on_train_batch_end-ours"])
 @pytest.mark.slow(but=["on_train_batch_end-ours", "None-stock"])
 @pytest.mark.parametrize("kind", ["ours", "stock"])
 @pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_train_batch_end", None])

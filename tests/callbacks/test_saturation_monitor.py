@@ -43,6 +43,7 @@ def test_looks_between_resolutions(every):
     assert not any("kernel" in name for name in often)
 
 
+@pytest.mark.medium(but=["None"])
 @pytest.mark.parametrize("every", [None, 4])
 def test_epochs_that_end_just_after_a_carry_are_seen_in_every_phase(every):
     """An epoch of 64 steps has 16 whole periods."""

@@ -60,6 +60,17 @@ def test_going_back_to_a_checkpoint_forgets_what_exact_mode_owed(strategy, tmp_p
     assert_as_on_one_device(run.loop(3).results(), "exact")
 
 
+def test_a_stock_optimizer_takes_over_from_exact_mode(strategy):
+    def trained(under):
+        run = Run("exact", under).loop(0, 3)
+        with run.strategy.scope():
+            run.optimizer = support.stock.SGD(0.1)
+        run.step = tf.function(lambda t: run.strategy.run(run._step, (t,)), autograph=False)
+        return [weight.numpy() for weight in run.loop(3).tables]
+
+    support.assert_close(trained(strategy), trained(None), 1e-5)
+
+
 def test_a_bfloat16_table_rounds_as_on_one_device(strategy):
     def trained(scope, copies):
         with scope.scope():

@@ -63,6 +63,7 @@ def resume_from_deltas(name, directory):
     return through_deltas(name, directory, strategy, strategy)[0]
 
 
+@pytest.mark.medium
 @cases("keyed_exact", RESUMED)
 def test_the_chief_saves_deltas_for_all(workers, name, tmp_path):
     assert_as_on_one_device(on_all(workers, resume_from_deltas, name, tmp_path), name)
@@ -126,6 +127,7 @@ def resume(directory):
     return results
 
 
+@pytest.mark.medium
 def test_a_killed_worker_resumes_to_the_unbroken_weights(tmp_path):
     with two_workers() as (first, second):
         first.begin(train_until_killed, tmp_path)

@@ -67,6 +67,7 @@ def race(name):
     return support.values(held)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", RACERS)
 def test_two_workers_lose_no_update(chief_of_two, name):
     np.testing.assert_array_equal(chief_of_two(race, name), 4 * ROUNDS)
@@ -104,6 +105,7 @@ def race_in_exact_mode(native):
         return layer.embeddings.numpy()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("native", [True, False])
 def test_two_workers_lose_no_update_in_exact_mode(chief_of_two, native):
     np.testing.assert_allclose(chief_of_two(race_in_exact_mode, native), 4 * ROUNDS / 5, rtol=1e-5)
@@ -128,6 +130,7 @@ def race_with_an_average():
     return table.numpy()
 
 
+@pytest.mark.medium
 def test_catching_up_during_steps_leaves_an_average_right(chief_of_two):
     np.testing.assert_allclose(chief_of_two(race_with_an_average), ROUNDS + 0.5, rtol=1e-5)
 
@@ -180,6 +183,7 @@ def count_arrivals():
     return _kept["arrivals"].numpy()
 
 
+@pytest.mark.medium
 def test_a_worker_that_dies_gives_up_its_turn():
     addresses = tasks.addresses(chief=1, worker=1, ps=1)
     with tasks.Task(addresses, "ps") as server, tasks.Task(addresses, "chief") as chief:

@@ -1,4 +1,4 @@
-"""What docs/scale.md says of memory and of the example."""
+"""What the manual says of memory and of the examples of clusters."""
 
 import math
 import re
@@ -10,7 +10,7 @@ import tf_sparse_optim as tso
 from tests import support
 from tests.distribute import tasks
 
-PAGE = (support.ROOT / "docs/scale.md").read_text()
+PAGE = (support.ROOT / "docs/memory.md").read_text()
 LINES = re.findall(r"^\| (`.*\)`) \| ([\dd +]+) \| (\d+) \|$", PAGE, re.MULTILINE)
 SIZES = [(call, *sizes) for calls, *sizes in LINES for call in re.findall("`(.*?)`", calls)]
 ROWS = 1237  # No other variable has so many.

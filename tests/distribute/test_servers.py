@@ -70,6 +70,7 @@ def reshard_deltas(name, directory, before, after):
     return through_deltas(name, directory, lambda: coordinator(before), lambda: coordinator(after))
 
 
+@pytest.mark.medium
 @cases("keyed_exact", RESUMED)
 def test_deltas_load_with_another_number_of_shards(chief, name, tmp_path):
     found = chief(reshard_deltas, name, tmp_path, SHARDS, 1 if KERAS_3 else 3)
@@ -90,6 +91,7 @@ def edited(table):
     return [*map(np.array, table.items()), table.size(), table.statistics()]
 
 
+@pytest.mark.medium
 def test_keys_are_sharded_and_can_be_edited(chief):
     support.assert_close(chief(edit_keys), edited(Run("keyed_exact").loop().model.layers[0]))
 
@@ -143,6 +145,7 @@ def traffic(options):
     return wire.bytes_per_step(coordinator().strategy, coordinator(), **options)
 
 
+@pytest.mark.medium(but=["exact"])
 @wire.needs_counters
 @pytest.mark.parametrize("options", [{}, {"exact": True}], ids=support.label)
 def test_only_touched_rows_travel(chief, options):
@@ -266,6 +269,7 @@ def test_keras_3_is_told_to_use_keras_2_for_fit_and_for_shards(chief):
             chief(create_under_a_partitioner, create)
 
 
+@pytest.mark.medium
 def test_a_server_without_the_library_is_named(native):
     with cluster(workers=1, bare=("ps", 1)) as chief:
         with pytest.raises(tasks.TaskError, match="/job:ps/task:1 has not loaded the native lib"):

@@ -25,7 +25,8 @@ from tests.distribute.ranking import (
     strategy,
     to_predict,
 )
-from tests.support import assert_close, assert_same, keras
+from tests.distribute.training import on_path
+from tests.support import assert_close, assert_same, keras, keras_3_only
 from tf_sparse_optim._table import initial
 
 
@@ -35,24 +36,91 @@ def two():
         yield workers
 
 
-@pytest.fixture(scope="module")
-def three():
-    with cluster_of(3) as workers:
-        yield workers
+NAMES = [name for name in OPTIMIZERS if name != "stock"]
 
 
-@pytest.fixture(scope="module")
-def four():
-    with cluster_of(4) as workers:
-        yield workers
-
-
-@pytest.mark.slow(but=["two-exact"])
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "stock"])
-@pytest.mark.parametrize("count", ["two", "three", "four"])
-def test_fit_ends_as_in_one_process(count, name, request):
-    for found in on_all(request.getfixturevalue(count), fitted, name):
+@pytest.mark.medium
+@pytest.mark.slow(but=["exact"])
+@pytest.mark.parametrize("name", NAMES)
+def test_fit_ends_as_in_one_process(two, name):
+    for found in on_all(two, fitted, name):
         assert_close(found, in_one_process(name), 1e-5)
+
+
+@keras_3_only  # Their number is nothing to Keras.
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [3, 4])
+def test_and_so_on_more_workers(count):
+    with cluster_of(count) as workers:
+        for name in NAMES:
+            for found in on_all(workers, fitted, name):
+                assert_close(found, in_one_process(name), 1e-5)
+
+
+class Weighted(keras.Model):
+    """Bags that their owners pool, with weights that train, and a feature that may be unused."""
+
+    def __init__(self):
+        super().__init__()
+        draw = keras.initializers.RandomNormal(0, 0.5, seed=1)
+        a, b, small = (tso.layers.EmbeddingBag(n, 4, draw, mask_zero=True) for n in (ROWS, ROWS, 9))
+        features = {"wide": tso.layers.Feature(a, "sqrtn"), "pair": a, "idle": b, "small": small}
+        self.rows, self.uses_all = tso.layers.EmbeddingCollection(features), True
+        self.by_place = self.add_weight(name="by_place", shape=(6,), initializer="ones")
+
+    def call(self, ids):
+        given = {"wide": ids, "pair": ids[:, :2], "idle": ids, "small": ids % 9}
+        weights = tf.ones_like(ids, tf.float32) * self.by_place
+        rows = self.rows(given, {"wide": weights, "pair": weights[:, 2:4], "small": weights})
+        return rows["wide"] + rows["pair"] + rows["small"] + (rows["idle"] if self.uses_all else 0)
+
+
+def pooled(native, is_cluster=True):
+    ids = np.random.default_rng(0).integers(0, ROWS, (12, 6)) * (np.arange(12) != 3)[:, None]
+    data = tf.data.Dataset.from_tensor_slices((ids, np.ones((12, 4), "f"))).batch(6, True)
+    with on_path(native):
+        with strategy(is_cluster).scope():
+            (model := Weighted())(ids)
+            model.compile(tso.optimizers.SparseSGD(0.1, 0.9, global_clipnorm=0.5), "mse")
+        for model.uses_all in (True, False):
+            model.make_train_function(force=True)
+            model.fit(data, verbose=0)
+        model.uses_all = True
+        return model(ids).numpy(), model.by_place.numpy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("native", [True, False])
+def test_owners_pool_as_one_process_does(two, native):
+    for found in on_all(two, pooled, native):
+        assert_close(found, pooled(native, False), 1e-5)
+
+
+def overflowing(kind, is_cluster=True):
+    """In the first step, the last example's gradient is infinite."""
+    ids, y = np.arange(8), np.float32([1, 1, 1, np.inf, 1, 1, 1, 1])
+    optimizer = {
+        "stock": lambda: keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1)),
+        "ours": lambda: keras.mixed_precision.LossScaleOptimizer(tso.optimizers.SparseSGD(0.1)),
+        "skipping": lambda: tso.optimizers.SparseSGD(0.1, skip_nonfinite=True),
+    }[kind]
+    with strategy(is_cluster).scope():
+        table = (keras if kind == "stock" else tso).layers.Embedding(ROWS, 4, "zeros")
+        model = keras.Sequential([keras.Input([], dtype="int64"), table])
+        model.compile(optimizer(), "mse")
+    model.fit(ids, y[:, None], batch_size=4, shuffle=False, verbose=0)
+    skipped = model.optimizer.skipped_rows if kind == "skipping" else 1
+    return model(ids).numpy(), np.array(skipped)
+
+
+@keras_3_only
+@pytest.mark.slow(but=["ours"])
+@pytest.mark.parametrize("kind", ["stock", "ours", "skipping"])
+def test_an_overflow_on_one_worker_is_skipped_by_all(two, kind):
+    rows, skipped = expected = overflowing(kind, False)
+    assert not rows[3].any() and rows[4:].all() and skipped == 1
+    for found in on_all(two, overflowing, kind):
+        assert_close(found, expected, 1e-5)
 
 
 def plan():
@@ -77,6 +145,7 @@ def fit_arrays(is_cluster=True):
     return model.predict(np.arange(25), batch_size=8, verbose=0)
 
 
+@pytest.mark.medium
 def test_any_model_sees_each_shuffled_example_once_an_epoch(two):
     assert_same(on_all(two, fit_arrays), [np.full((25, 1), 2.0)] * 2)
 
@@ -91,6 +160,7 @@ def fit_a_bad_id(feature):
     return before, model(examples()[0])
 
 
+@pytest.mark.medium
 @pytest.mark.slow(but=["item"])
 @pytest.mark.parametrize("feature", ["item", "tag"])
 def test_a_bad_id_on_one_worker_is_an_error_on_all(feature):
@@ -116,6 +186,7 @@ def refusals(folder):
             call()
 
 
+@pytest.mark.medium
 def test_no_share_passes_for_the_whole(two, tmp_path):
     on_all(two, refusals, tmp_path)
 
@@ -133,26 +204,33 @@ def test_first_rows_do_not_depend_on_the_workers(two):
     assert abs(expected.std() / (2 / (ROWS + 4)) ** 0.5 - 1) < 0.2
 
 
-def traffic(rows):
+def traffic(rows, bag=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(wire, "ROWS", rows)
-        return wire.bytes_per_step(strategy())
+        return wire.bytes_per_step(strategy(), bag=bag)
 
 
+@pytest.mark.medium
 @wire.needs_counters
 def test_bytes_on_the_wire_follow_the_formula_whatever_the_table(two):
     """With two workers, half of each one's ids go out, and their rows and gradients travel."""
     for rows in (2**16, 2**20):
         measured = on_all(two, traffic, rows)[0]
-        assert 0.95 < measured / (wire.IDS * (2 * wire.ROW_BYTES + wire.ID_BYTES)) < 1.2
+        assert 0.95 < measured / (wire.IDS * (2 * wire.ROW_BYTES + 4)) < 1.2
+    bags, size = wire.IDS, 16
+    expected = 2 * bags * (2 * wire.ROW_BYTES + 4) + 4 * bags * size
+    assert 0.95 < on_all(two, traffic, 2**20, size)[0] / expected < 1.2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lazy", "exact", "accumulation"])
-def test_a_save_of_three_workers_resumes_on_two_and_in_one_process(two, three, name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["exact", *(pytest.param(it, marks=keras_3_only) for it in ("lazy", "accumulation"))]
+)
+def test_a_save_of_three_workers_resumes_on_two_and_in_one_process(two, name, tmp_path):
     """With a `min_count` of 1, since keys that wait are forgotten on the way."""
     resumed(name, tmp_path / "alone", 2, False, 1)
-    found = on_all(three, resumed, name, tmp_path / "saves", 1, True, 1)
+    with cluster_of(3) as three:
+        found = on_all(three, resumed, name, tmp_path / "saves", 1, True, 1)
     assert any("delta" in name for name in os.listdir(tmp_path / "saves"))
     live = tso.tables.LiveModel(ranker(None, False, 1), tmp_path / "saves")
     assert_close([live(examples(2, 151)[0])], found[:1], 1e-5)
@@ -180,6 +258,7 @@ def train_until_killed(folder, delay):
 EPOCHS = 60
 
 
+@keras_3_only
 @pytest.mark.slow
 def test_workers_that_are_killed_raise_in_the_others_and_lose_nothing(tmp_path):
     rng, folder = random.Random(0), tmp_path / "saves"
@@ -196,8 +275,7 @@ def test_workers_that_are_killed_raise_in_the_others_and_lose_nothing(tmp_path):
             assert time.monotonic() - start < 60
     with cluster_of(2) as workers:
         found = on_all(workers, train_until_killed, folder, None)
-        # Each new trace catches the rows up, which moves last bits.
-        assert_close(found, on_all(workers, train_until_killed, tmp_path / "unbroken", None), 1e-5)
+        assert_same(found, on_all(workers, train_until_killed, tmp_path / "unbroken", None))
 
 
 @pytest.mark.slow

@@ -19,14 +19,15 @@ def _sent():
     return int(_COUNTERS.read_text().split(" lo:")[1].split()[0])
 
 
-def bytes_per_step(strategy, coordinator=None, new_keys=None, **options):
+def bytes_per_step(strategy, coordinator=None, new_keys=None, bag=None, **options):
     """All that crosses loopback, when each replica looks up `IDS` rows.
 
-    `new_keys` is how many of them evict others, in a full keyed table.
+    `new_keys` is how many of them evict others, in a full keyed table. With `bag`, they are so
+    many bags of that size.
     """
     with strategy.scope():
         kind = tso.layers.Embedding if new_keys is None else tso.layers.KeyedEmbedding
-        table = kind(ROWS, WIDTH, "zeros")
+        table = (tso.layers.EmbeddingBag if bag else kind)(ROWS, WIDTH, "zeros")
         table.build()
         optimizer = tso.optimizers.SparseAdam(**options)
         optimizer.build(table.trainable_weights)
@@ -39,7 +40,8 @@ def bytes_per_step(strategy, coordinator=None, new_keys=None, **options):
         with tf.GradientTape() as tape:
             old = tf.random.uniform([IDS - (new_keys or 0)], 0, ROWS // 4, tf.int64)
             new = tf.random.uniform([new_keys or 0], ROWS, 2**62, tf.int64)
-            rows = table(tf.concat([old, new], 0), training=True)
+            bags = bag and tf.random.uniform([IDS, bag], 0, ROWS, tf.int64)
+            rows = table(bags) if bag else table(tf.concat([old, new], 0), training=True)
             loss = tf.reduce_sum((rows - 1) ** 2)
         variables = table.trainable_weights
         optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))

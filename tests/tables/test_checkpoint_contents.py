@@ -37,6 +37,7 @@ def learn(model):
     return model.predict_on_batch(IDS)
 
 
+@pytest.mark.medium(but=["named"])
 @pytest.mark.parametrize("kind", ["concatenated", "apart", "named"])
 def test_tables_are_matched_by_feature_or_name(tmp_path, kind):
     saves = Checkpoints(model := towers(["user", "item"], kind, exact), tmp_path)
@@ -108,6 +109,7 @@ def reader(front, x):
     return keras.Model(inputs, (tso.layers.Embedding(9, 2) if is_id else layers.Dense(2))(found))
 
 
+@pytest.mark.medium(but=["moments"])
 @pytest.mark.parametrize("kind", READERS)
 def test_a_layer_that_was_adapted_again_gets_what_was_saved(tmp_path, kind):
     make, first, second = READERS[kind]
@@ -135,6 +137,65 @@ def test_a_vocabulary_that_changes_reaches_a_follower_and_its_own_file(tmp_path)
     assert_same([keras.models.load_model(tmp_path / "server.keras")(x)], [model(x).numpy()])
 
 
+class Remembering(keras.Model):
+    def __init__(self, dtype=tf.float32):
+        super().__init__()
+        kinds = tf.lookup.experimental
+        self.names = kinds.MutableHashTable(tf.string, dtype, tf.zeros([2], dtype))
+        self.more = {"ids": kinds.DenseHashTable(tf.int64, tf.int64, -1, -2, -3)}
+        self.out = layers.Dense(1)
+        self(tf.ones([1, 1]))
+
+    def call(self, x):
+        return self.out(x)
+
+
+def test_hash_tables_of_one_s_own_are_saved_and_followed(tmp_path):
+    model, server, words = Remembering(), Remembering(), tf.constant(["a", "b", "z"])
+    saves, following = (Checkpoints(it, tmp_path, weights_only=True) for it in (model, server))
+    server.names.insert(words[2:], tf.ones([1, 2]))
+    for at in (None, 0, 1, None):
+        if at is not None:
+            model.names.insert(words[at : at + 1], [[1.0 + at, 5.0]])
+            model.more["ids"].insert(tf.constant([7], tf.int64), tf.constant([at], tf.int64))
+        assert ("delta" in str(saves.save())) == (at is None and model.names.size() > 0)
+        following.restore()
+        assert_same([server.names.lookup(words)], [model.names.lookup(words).numpy()])
+    assert server.more["ids"].lookup(tf.constant([7, 8], tf.int64)).numpy().tolist() == [1, -1]
+    with pytest.raises(ValueError, match="`tf.lookup` tables are"):
+        Checkpoints(Remembering(tf.float64), tmp_path).restore()
+
+
+def in_modules(table):
+    outer, inner = tf.Module(), tf.Module()
+    outer.parts, inner.outer, inner.table = [inner], outer, table
+    return outer
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda table: {"a": {"b": [[[table]]]}},
+        lambda table: {**{str(key): key for key in range(2000)}, "table": table},
+        lambda table: [("name", table)],
+        in_modules,
+    ],
+    ids=["deep", "long", "named", "in modules"],
+)
+def test_a_hash_table_is_found_however_it_is_held(nest, tmp_path):
+    def build():
+        table = tf.lookup.experimental.MutableHashTable(tf.int32, tf.int32, -1)
+        (model := Remembering()).nest = nest(table)
+        return Checkpoints(model, tmp_path, weights_only=True), table
+
+    (saves, table), (following, restored) = build(), build()
+    table.insert([3], [4])
+    saves.save()
+    following.restore()
+    assert restored.lookup([3]).numpy().tolist() == [4]
+
+
+@pytest.mark.medium
 def test_a_vocabulary_is_restored_within_fit(tmp_path):
     def fitted(words, epochs, *callbacks):
         keras.utils.set_random_seed(0)

@@ -42,6 +42,7 @@ def assert_restores(folder, model):
     assert_same(everything(other), everything(model))
 
 
+@pytest.mark.medium
 def test_a_script_that_steps_before_fit_cannot_replace_a_longer_run(tmp_path):
     def script(epochs):
         (model := trainer()).train_on_batch(*ratings())
@@ -73,6 +74,7 @@ def test_the_right_to_save_is_the_models(tmp_path):
     assert_restores(tmp_path, model)
 
 
+@pytest.mark.medium(but=["write_bundle"])
 @pytest.mark.parametrize("during", ["touch", "write_bundle", "sync", "remove"])
 def test_of_two_that_save_at_once_one_is_refused(tmp_path, monkeypatch, during):
     first, second = (Checkpoints(trainer(), tmp_path) for _ in range(2))
@@ -205,6 +207,7 @@ def test_a_remote_directory_is_pruned_and_refused_if_it_is_a_pattern():
         Checkpoints(trainer(), "ram://units=[64,32]")
 
 
+@pytest.mark.medium(but=["67108864"])
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kept", [0, chain.KEPT_BYTES])
 def test_a_follower_tries_again_when_the_trainer_prunes(tmp_path, monkeypatch, kept):

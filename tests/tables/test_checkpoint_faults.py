@@ -188,6 +188,7 @@ class Trainer:
         return everything(cls.model)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("name", "kills"),
     [

@@ -181,6 +181,7 @@ def test_the_newest_acknowledged_save_always_restores(tmp_path, monkeypatch, see
     assert len(world.saves) > 5
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("cuts", [False, True], ids=["error", "power cut"])
 def test_each_file_operation_fails_in_turn(tmp_path, monkeypatch, cuts):
     """Of a delta, a whole save that prunes and clears up after a dead writer, and a restore."""

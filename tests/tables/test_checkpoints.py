@@ -59,6 +59,7 @@ def resumes(make, folder):
     assert sum("delta" in name for name in os.listdir(folder)) >= 6
 
 
+@pytest.mark.medium(but=["native-sliced-plain"])
 @pytest.mark.slow(
     but=[
         "native-exact-keyed",
@@ -103,6 +104,7 @@ def test_a_stock_optimizer_resumes_from_deltas_that_are_whole(tmp_path):
         resumes(lambda: run("plain", lambda: stock.Adam(0.1), run_eagerly=True), tmp_path)
 
 
+@pytest.mark.medium(but=["native-KeyedEmbedding-exact"])
 @pytest.mark.slow(but=["native-KeyedEmbedding-exact", "tensorflow-Embedding-ema"])
 @pytest.mark.parametrize("name", ["adam", "exact", "ema", "average_of_lookahead"])
 @pytest.mark.parametrize("kind", [Keyed, tso.layers.Embedding])
@@ -115,9 +117,10 @@ def test_a_delta_holds_only_the_touched_rows(path, name, kind, tmp_path):
         checkpoints.save(), train(model, range(4), batch)
     model.predict(batch(0)[0], verbose=0)
     assert size_of(checkpoints.save()) < 0.03 * size_of(whole)
-    assert size_of(checkpoints.save()) < 10_000
+    assert sum(part.stat().st_size for part in Path(checkpoints.save()).glob("part-*")) < 5_000
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("path", ["native", SLOW_PATH], indirect=True)
 def test_other_peoples_writes_and_reads_reach_the_next_delta(path, tmp_path):
     model = model_on(table := Keyed(2000, 3), adam(exact=True), run_eagerly=True)
@@ -207,6 +210,7 @@ def test_a_delta_holds_what_a_separate_stock_optimizer_wrote(table, how, tmp_pat
     assert np.array(restored.trainable_weights[0])[17, 0] == -(how == "traced earlier")
 
 
+@pytest.mark.medium(but=["coasting-plain"])
 @pytest.mark.slow(but=["coasting-plain", "adam-keyed"])
 @pytest.mark.parametrize("table", ["keyed", "plain"])
 @pytest.mark.parametrize("name", ["adam", "coasting", "exact_decay"])
@@ -281,6 +285,7 @@ def test_any_file_system_of_tensorflow():
     assert_same(everything(other), everything(model))
 
 
+@pytest.mark.medium(but=["epoch-3"])
 @pytest.mark.parametrize(("save_freq", "saves"), [("epoch", 3), (4, 3)])
 def test_the_callback_restores_and_saves(save_freq, saves, tmp_path):
     data = [np.concatenate(each) for each in zip(*map(batch, range(5)))]

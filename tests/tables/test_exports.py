@@ -79,6 +79,7 @@ def export(request, tmp_path):
     return export
 
 
+@pytest.mark.medium(but=["litert"])
 def test_pooling_runs_and_agrees_and_a_bad_id_is_an_error(export):
     expected = (model := pooling_model())([IDS, WEIGHTS])
     run = export(model)
@@ -88,6 +89,7 @@ def test_pooling_runs_and_agrees_and_a_bad_id_is_an_error(export):
             run(bad)
 
 
+@pytest.mark.medium(but=["onnx-int4"])
 @pytest.mark.slow(but=["*-int4"])
 @pytest.mark.parametrize("kind", ["int8", "int4", "bfloat16"])
 def test_quantized_rows_run_or_are_refused(export, kind, tmp_path):

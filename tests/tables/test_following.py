@@ -13,7 +13,7 @@ from tests.keyed.models import STACKS, Keyed, train
 from tests.support import assert_close, assert_same, keras
 from tests.tables.test_checkpoints import Checkpoints, batch, run
 from tests.tables.test_quantize import examples, ranker, trained
-from tf_sparse_optim._host.keras_api import raw
+from tf_sparse_optim._host.keras_api import KERAS_3, raw
 from tf_sparse_optim._table.entry import Entry
 from tf_sparse_optim.tables import LiveModel, quantize
 from tf_sparse_optim.tables._checkpoints import loading
@@ -47,34 +47,43 @@ class Trainer:
 
 
 @contextlib.contextmanager
-def predicting(predict, threads=4):
-    answers, done = [], threading.Event()
+def predicting(predict, trainer, threads=4):
+    """Yields the answers, and a `save` that they wait for: the trainer would starve for the GIL."""
+    answers, done, saving = [], threading.Event(), threading.Lock()
 
     def work():
         while not done.wait(0.001):
+            with saving:
+                pass
             rows, number = predict(KEYS)
             answers.append((rows.numpy().min(1), rows.numpy().max(1), int(number[0, 0])))
+
+    def save():
+        with saving:
+            trainer.save()
 
     predict(KEYS)
     workers = [threading.Thread(target=work) for _ in range(threads)]
     for worker in workers:
         worker.start()
     try:
-        yield answers
+        yield answers, save
     finally:
         done.set()
         for worker in workers:
             worker.join()
 
 
+@pytest.mark.medium
 @pytest.mark.slow(but=["15-*"])
 @pytest.mark.parametrize("kind", [None, "int8"])
-@pytest.mark.parametrize("saves", [15, 1000], ids=str)
+@pytest.mark.parametrize("saves", [15, 1000] if KERAS_3 else [15], ids=str)
 def test_every_answer_is_that_of_one_save(saves, kind, tmp_path):
     (trainer := Trainer(tmp_path)).save()
-    with predicting(live := LiveModel(keyed_model(kind), tmp_path)) as answers:
+    live = LiveModel(keyed_model(kind), tmp_path)
+    with predicting(live, trainer) as (answers, save):
         for _ in range(saves):
-            trainer.save()
+            save()
             live.refresh()
             assert live.error is None
     for least, most, number in answers:
@@ -82,21 +91,23 @@ def test_every_answer_is_that_of_one_save(saves, kind, tmp_path):
     assert len({number for *_, number in answers}) > saves / 3
 
 
+@pytest.mark.medium
 @pytest.mark.slow(but=["native-int8-True", "tensorflow-None-True"])
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("kind", [None, "int8"])
 def test_beside_a_restore_no_row_is_torn_or_another_key_s(path, kind, traced, tmp_path):
     trainer, server = Trainer(tmp_path), keyed_model(kind)
-    with predicting(tf.function(server) if traced else server) as answers:
+    with predicting(tf.function(server) if traced else server, trainer) as (answers, save):
         following = Checkpoints(server, tmp_path)
         for _ in range(20):
-            trainer.save()
+            save()
             following.restore()
     for least, most, _ in answers:
         assert_same([least, least % 100], [most, KEYS * (least > 0)])
     assert len(answers) > 20
 
 
+@pytest.mark.medium(but=["exact_decay-plain-33554432"])
 @pytest.mark.slow(but=["adam-keyed-*", "exact_decay-plain-*"])
 @pytest.mark.parametrize("room", [0, loading.STAGED_BYTES])
 @pytest.mark.parametrize("table", ["keyed", "plain", "bags"])

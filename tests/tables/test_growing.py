@@ -36,6 +36,7 @@ def saved(folder, names=("item", "user", "zip"), optimizer=adam):
     return model
 
 
+@pytest.mark.medium(but=["adam"])
 @pytest.mark.slow(but=["adam", "exact_decay"])
 @pytest.mark.parametrize("name", ["adam", "exact_decay", "ema", "average_of_lookahead"])
 def test_a_partial_restore_takes_what_both_have(name, tmp_path, capsys):

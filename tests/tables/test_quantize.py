@@ -80,6 +80,7 @@ def test_rows_of_any_range(kind):
     assert (np.abs(found - rows) <= bound / (1 + 30 * (kind == "int8"))).all()
 
 
+@pytest.mark.medium(but=["1-bfloat16", "130-int8", "32-int4", "64-int4"])
 @each_type
 @pytest.mark.parametrize("width", [1, 7, 16, 32, 41, 64, 130])
 def test_pooling_equals_the_format_on_every_path(kind, width, monkeypatch):
@@ -99,6 +100,7 @@ def test_pooling_equals_the_format_on_every_path(kind, width, monkeypatch):
     assert_same(found[0] + found[1], values(found[2]) * 2)
 
 
+@pytest.mark.medium(but=["native-bfloat16"])
 @each_type
 def test_plain_lookups_bad_ids_and_xla(path, kind):
     layer = quantize(table_of(RNG.normal(size=(9, 5)), Embedding, name="items"), kind)
@@ -121,6 +123,7 @@ def test_weights_of_a_quantized_bag_get_their_gradient(path):
     assert_close(found[:1], found[1:], 1e-5)
 
 
+@pytest.mark.medium(but=["stock"])
 @pytest.mark.slow(but=["adam", "stock", "average_of_lookahead"])
 @pytest.mark.parametrize("name", ["adam", "exact_decay", "ema", "average_of_lookahead", "stock"])
 def test_the_tower_trains_on_as_beside_frozen_tables(name):
@@ -159,6 +162,7 @@ def test_a_dict_chooses_by_table_or_feature():
     assert {("uint8", (50, 10)), ("uint8", (21, 10)), ("float32", (50, 6))} <= shapes
 
 
+@pytest.mark.medium(but=["native"])
 def test_a_keyed_table_keeps_its_keys_and_admits_no_more(path):
     train(model_on(table := Keyed(30, 4), STACKS["exact"]()), range(3))
     before = contents(table)
@@ -168,6 +172,12 @@ def test_a_keyed_table_keeps_its_keys_and_admits_no_more(path):
     table.assign([5], [[1, 2, 3, 4]]), table.remove([next(iter(before))])
     assert_close([table(tf.constant([5], "int64"))], [[[1, 2, 3, 4]]], 1e-2)
     assert table.size() == len(before)
+
+
+def test_tensorflow_s_checkpoint_has_the_tables_of_a_collection(tmp_path):
+    saved = tf.train.Checkpoint(model := trained()).write(str(tmp_path / "model"))
+    tf.train.Checkpoint(loaded := ranker()).read(saved).expect_partial()
+    assert_same(loaded.weights, model.get_weights())
 
 
 @pytest.mark.slow(but=["keras", "checkpoints"])
@@ -198,7 +208,8 @@ def test_it_saves_and_loads(how, tmp_path, monkeypatch):
         model.export(file)
         loaded = (kept := tf.saved_model.load(file)).serve
         assert kept.variables
-    assert_close([loaded(x)], [model(x)], 1e-6)
+    given = tf.nest.flatten(x) if how == "export" and not KERAS_3 else x  # As for any model there.
+    assert_close([loaded(given)], [model(x)], 1e-6)
     assert not {21, 50} & {*calls}, "A whole table was decoded."
 
 

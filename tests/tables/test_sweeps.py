@@ -85,6 +85,7 @@ FLAT = {
 }
 
 
+@pytest.mark.medium(but=["native-bag"])
 @pytest.mark.slow(but=["native-take", "native-bag", "tensorflow-own_lookup"])
 @pytest.mark.filterwarnings("error:.*(sweep|every step)")
 @pytest.mark.parametrize("name", FLAT)

@@ -52,6 +52,7 @@ class Towers(keras.Model):
         return tf.reduce_sum(self.users(ids[:, 0]) * self.items(ids[:, 1]), 1, keepdims=True)
 
 
+@pytest.mark.medium(but=["False"])
 @pytest.mark.parametrize("is_built", [False, True])
 def test_convert_gives_a_subclassed_model_exact_mode(is_built, tmp_path):
     model, twin = Towers(), Towers()
@@ -116,6 +117,7 @@ def test_to_stock_takes_a_sequential_model_and_says_what_it_cannot_express():
         tso.tables.to_stock(support.recommender(layer=tso.layers.Embedding, lookup_l2=0.1))
 
 
+@pytest.mark.medium
 @pytest.mark.slow(but=["exact"])
 @pytest.mark.parametrize(
     "optimizer",

@@ -11,7 +11,7 @@ first occurrence is negative: it may be only that the item was new, so the secon
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute.variables import replicas
+from tf_sparse_optim._host.distribute.variables import gather_over_replicas, replicas
 from tf_sparse_optim._host.keras_api import Variable, substitute
 from tf_sparse_optim._table.array import Array
 from tf_sparse_optim._table.table import Table
@@ -51,9 +51,9 @@ class Frequencies:
 
     def note(self, rows: tf.Tensor, keys: tf.Tensor, is_real: tf.Tensor) -> None:
         """A batch of labels. Every replica notes those of all."""
-        if replicas() > 1 and (context := tf.distribute.get_replica_context()):
+        if replicas() > 1 and tf.distribute.get_replica_context():
             batch = tf.stack([rows, keys, tf.cast(is_real, tf.int64)], 1)
-            rows, keys, flags = tf.unstack(context.all_gather(batch, 0), 3, axis=1)
+            rows, keys, flags = tf.unstack(gather_over_replicas([batch])[0], 3, axis=1)
             is_real = flags > 0
         size, copies = tf.math.count_nonzero(is_real), copies_among(rows, is_real)
         total, gap, count, span = self._read(rows, keys)

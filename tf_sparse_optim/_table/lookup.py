@@ -13,8 +13,10 @@ from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim._table.array import Array
 from tf_sparse_optim._table.codec import codec_of, decoded
 from tf_sparse_optim._table.faults import BAD
-from tf_sparse_optim._table.split import checked_by_all, fetch, workers_checking
+from tf_sparse_optim._table.routing import sums_from_owners
+from tf_sparse_optim._table.split import checked_by_all, workers_checking
 from tf_sparse_optim._table.table import Table
+from tf_sparse_optim.ops._bags import Bags
 from tf_sparse_optim.ops._checks import checked_ids
 from tf_sparse_optim.ops._rows import Rows, across_row
 
@@ -67,8 +69,10 @@ def marked(rows: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
 def look_up(variable: Variable, ids: tf.Tensor) -> tf.Tensor:
     """The rows for a vector of checked ids, with their gradient."""
     if split_of(variable):
-        [(rows, places)] = fetch([(variable, ids)], own_rows)
-        return tf.cast(tf.gather(rows, places), raw(variable).dtype)
+        [rows] = sums_from_owners(
+            [(variable, Bags(ids))], lambda asked: [own_rows(variable, asked[0][1].ids)]
+        )
+        return tf.cast(rows, raw(variable).dtype)
     return own_rows(variable, ids)
 
 

@@ -22,7 +22,8 @@ from tf_sparse_optim._host.tracing import in_xla
 from tf_sparse_optim._table.codec import KERAS_INT8, codec_of
 from tf_sparse_optim._table.ledger import BOOKS
 from tf_sparse_optim._table.lookup import checked, own_rows, plain_table
-from tf_sparse_optim._table.split import checked_by_all, fetch, workers_checking
+from tf_sparse_optim._table.routing import sums_from_owners
+from tf_sparse_optim._table.split import checked_by_all, workers_checking
 from tf_sparse_optim._table.table import Table
 from tf_sparse_optim.native._choice import kernels
 from tf_sparse_optim.native._library import load, threads
@@ -39,6 +40,8 @@ class Request:
         read: Gives the rows for a vector of checked ids, in the working precision.
         is_plain: Whether the variable's rows are all that `read` would give.
         divisors: Of the rows of a table that Keras has quantized to int8.
+        is_checked: Whether all workers have checked the ids together.
+        is_own: Whether they count the rows of this worker's share.
     """
 
     name: str
@@ -48,6 +51,8 @@ class Request:
     read: Callable[[tf.Tensor], tf.Tensor]
     is_plain: bool = True
     divisors: Variable = None
+    is_checked: bool = False
+    is_own: bool = False
 
     @property
     def codec(self) -> int:
@@ -65,32 +70,40 @@ class Request:
         if portable_format():  # It stays there too, and weighs nothing.
             return self.bags, checked(self.variable, self.bags.flat_ids, self.name)
         bags = self.bags if in_xla() else self.bags.without_padding()
+        if self.is_checked:
+            return bags, tf.cast(bags.flat_ids, tf.int64)
         ids = checked(self.variable, bags.flat_ids, self.name)
         return bags, tf.where(tf.equal(ids, 0), -tf.ones_like(ids), ids) if bags.skips_zero else ids
 
 
+Way = Callable[[Sequence[Request]], list[tf.Tensor]]
+
+
 def pool(requests: Sequence[Request], concatenate: bool = False) -> list[tf.Tensor]:
     """A matrix for each request, with a row for each bag; or one, with those side by side."""
-    results = _pool_shares({at: it for at, it in enumerate(requests) if split_of(it.variable)})
-    groups: dict[tuple[object, ...], dict[int, Request]] = {}
     # An eager tape hands zeros to an output that is not used, and they would touch its rows.
     is_each_apart = tf.executing_eagerly() and is_recorded() and not concatenate
+    groups: dict[tuple[Way, object, int], dict[int, Request]] = {}
     for index, request in enumerate(requests):
-        if index in results:
-            continue
-        if _can_be_native(request):
-            place = local(request.variable).device, _precision(request)
-            groups.setdefault((*place, is_each_apart and index), {})[index] = request
-        else:
-            results[index] = _pool_with_tensorflow(request)
-    for group in groups.values():
-        if concatenate and len(group) == len(requests):
+        groups.setdefault((*_way(request), is_each_apart and index), {})[index] = request
+    results: dict[int, tf.Tensor] = {}
+    for (way, *_), group in groups.items():
+        if way is _pool_natively and concatenate and len(groups) == 1:
             return _pool_natively(requests, concatenate)
-        results.update(zip(group, _pool_natively(list(group.values()), False)))
+        results.update(zip(group, way(list(group.values()))))
     ordered = [results[index] for index in range(len(requests))]
     return (
         [tf.concat([tf.cast(r, ordered[0].dtype) for r in ordered], 1)] if concatenate else ordered
     )
+
+
+def _way(request: Request) -> tuple[Way, object]:
+    """The function that pools it, and what those that it takes at once must have in common."""
+    if split_of(request.variable) and not request.is_own:
+        return _pool_on_owners, None
+    if _can_be_native(request):
+        return _pool_natively, (local(request.variable).device, _precision(request))
+    return _pool_each, None
 
 
 def checked_together(requests: Sequence[Request]) -> list[Request]:
@@ -100,27 +113,28 @@ def checked_together(requests: Sequence[Request]) -> list[Request]:
         return list(requests)
     lookups = [(it.name, it.bags.ids, rows_in_all(it.variable)) for it in requests]
     return [
-        dataclasses.replace(it, bags=dataclasses.replace(it.bags, ids=ids))
+        dataclasses.replace(it, bags=dataclasses.replace(it.bags, ids=ids), is_checked=True)
         for it, ids in zip(requests, checked_by_all(workers, lookups))
     ]
 
 
-def _pool_shares(requests: dict[int, Request]) -> dict[int, tf.Tensor]:
-    """After `checked_together`. All tables travel in one message, and a table's row once."""
-    bags, results = {at: it.bags.without_padding() for at, it in requests.items()}, {}
-    tables: dict[str, list[int]] = {}
-    for at, request in requests.items():
-        tables.setdefault(key_of(request.variable), []).append(at)
-    each = [[tf.cast(bags[at].flat_ids, tf.int64) for at in own] for own in tables.values()]
-    wanted = [
-        (requests[own[0]].variable, tf.concat(ids, 0)) for own, ids in zip(tables.values(), each)
-    ]
-    for own, ids, (rows, places) in zip(
-        tables.values(), each, fetch(wanted, own_rows) if each else ()
-    ):
-        for at, some in zip(own, tf.split(places, [*map(tf.size, ids)])):
-            results[at] = bags[at].combine_from(rows, some, requests[at].combiner, is_sparse=False)
-    return results
+def _pool_on_owners(requests: Sequence[Request]) -> list[tf.Tensor]:
+    """After `checked_together`."""
+
+    def own(variable: Variable, bags: Bags) -> Request:
+        def read(ids: tf.Tensor) -> tf.Tensor:
+            return tf.cast(own_rows(variable, ids), working_dtype(variable))
+
+        name = Table.of(variable).name
+        return Request(name, bags, "sum", variable, read, is_checked=True, is_own=True)
+
+    wanted = [(request.variable, request.bags) for request in requests]
+    sums = sums_from_owners(wanted, lambda asked: pool([own(*each) for each in asked]))
+    return [it.bags.divided(rows, it.combiner) for it, rows in zip(requests, sums)]
+
+
+def _pool_each(requests: Sequence[Request]) -> list[tf.Tensor]:
+    return [*map(_pool_with_tensorflow, requests)]
 
 
 def _precision(request: Request) -> tf.DType:
@@ -149,7 +163,7 @@ def _can_be_native(request: Request) -> bool:
     return kernels(variable) is not None and not has_tangent(variable.handle, weights)
 
 
-def _pool_natively(requests: Sequence[Request], concatenate: bool) -> list[tf.Tensor]:
+def _pool_natively(requests: Sequence[Request], concatenate: bool = False) -> list[tf.Tensor]:
     firsts = {key_of(request.variable): request for request in requests}
     tables, state, kinds = {key: it.variable for key, it in firsts.items()}, [], []
     for request in firsts.values():
@@ -252,13 +266,14 @@ class _Inputs:
 def _gradient(op: Any, *upstream: tf.Tensor) -> list[Any]:
     inputs, widths, of_weights = _Inputs(op), op.get_attr("widths"), {}
     given = [tf.convert_to_tensor(gradient) for gradient in upstream]
+    matrices = [tf.ensure_shape(it, output.shape) for it, output in zip(given, op.outputs)]
     parts: dict[int, list[Pooled]] = {}
     for feature, combiner in enumerate(COMBINERS[index] for index in op.get_attr("combiners")):
         index, column = (feature, 0) if len(given) > 1 else (0, sum(widths[:feature]))
         if len(given) > 1 and is_filled_in(given[index]):
             continue
-        bags, matrix = inputs.bags(feature), tf.ensure_shape(given[index], op.outputs[index].shape)
-        own = Pooled(bags, matrix, widths[feature], column)
+        bags = inputs.bags(feature)
+        own = Pooled(bags, matrices[index], widths[feature], column)
         if bags.weights is not None and is_wanted(op, inputs.place(feature, 2)):
             # The loss is linear in each row's product with its bag's gradient: a row of width 1.
             products = inputs.products(feature, own)

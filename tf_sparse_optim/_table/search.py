@@ -101,25 +101,21 @@ def _on_all(
     excluded: IdLists | None,
 ) -> Found:
     """Each worker searches its share for the queries of all, and each merges what its own get."""
-    each = workers.gather_rows(queries)
-    counts = tf.stack([tf.shape(own, tf.int64)[0] for own in each])
+    [joined], counts = workers.gather_rows([queries])
     count, index, is_plain = workers.count, workers.index, share.key_map is None
     if excluded is not None:
-        owners = excluded.owners + tf.reduce_sum(counts[:index])
+        owners = excluded.owners + tf.reduce_sum(counts[0, :index])
         pairs = tf.boolean_mask(tf.stack([excluded.ids, owners], 1), excluded.is_real)
-        ids, owners = tf.unstack(tf.concat(workers.gather_rows(pairs), 0), 2, axis=1)
+        ids, owners = tf.unstack(workers.gather_rows([pairs])[0][0], 2, axis=1)
         is_here = tf.equal(ids % count, index) if is_plain else tf.ones_like(ids, tf.bool)
         excluded = IdLists(ids // count if is_plain else ids, owners, is_here)
     share = dataclasses.replace(share, first=0) if is_plain and index else share
-    joined = tf.ensure_shape(tf.concat(each, 0), [None, queries.shape[1]])
     scores, ids = _here(share, joined, k, score, excluded)
-    sizes = tf.broadcast_to(counts * tf.cast(k, tf.int64), [count, count])
-    pieces = (
-        tf.split(tf.reshape(it, [-1]), sizes[0], num=count)
-        for it in (scores, ids * count + index if is_plain else ids)
-    )
+    sizes = tf.broadcast_to(counts * tf.cast(k, tf.int64), [2, count, count])
+    found = [tf.reshape(it, [-1]) for it in (scores, ids * count + index if is_plain else ids)]
     scores, ids = (
-        tf.concat([tf.reshape(it, [-1, k]) for it in workers.swap(own, sizes)], 1) for own in pieces
+        tf.concat(tf.unstack(tf.reshape(it, [count, tf.shape(queries)[0], k])), 1)
+        for it in workers.swap(found, sizes)
     )
     order = _ascending(ids)
     scores, ids = (tf.gather(it, order, batch_dims=1) for it in (scores, ids))
@@ -255,4 +251,6 @@ def _units(rows: tf.Tensor) -> tf.Tensor:
     """Zeros stay zeros. The first division keeps the squares within range."""
     largest = tf.reduce_max(tf.abs(rows), 1, keepdims=True)
     rows /= tf.where(tf.equal(largest, 0), tf.ones_like(largest), largest)
-    return rows * tf.math.rsqrt(tf.maximum(tf.reduce_sum(rows * rows, 1, keepdims=True), 0.25))
+    squares = tf.maximum(tf.reduce_sum(rows * rows, 1, keepdims=True), 0.25)
+    # `rsqrt` may be approximate, and then depends on the place in the block.
+    return rows / tf.sqrt(squares)

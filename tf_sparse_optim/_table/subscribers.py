@@ -21,7 +21,6 @@ from tf_sparse_optim._host.distribute.variables import (
     local,
     on_each_replica,
     on_server,
-    replicas,
 )
 from tf_sparse_optim._host.export import exporting, forbid_export
 from tf_sparse_optim._host.keras_api import Variable, path_of, raw
@@ -107,8 +106,6 @@ class Subscribers:
         self.serve_later_ones(writes=False)
         self.is_read_by_dataset = self.is_read_by_dataset or stack.called_from(stack.DATASET)
         if ledger is not None:
-            if replicas() > 1:  # A new trace may be for another optimizer.
-                ledger.settle()
             self.of_traces[outermost_graph()] = ledger
             forbid_export()
         return ledger

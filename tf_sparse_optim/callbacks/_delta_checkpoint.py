@@ -6,19 +6,26 @@ import os
 from typing import Any
 
 from tf_sparse_optim._host.arguments import integer
-from tf_sparse_optim._host.keras import callbacks
+from tf_sparse_optim._host.keras import callbacks, fit_state
 from tf_sparse_optim._host.keras.callbacks import BatchCallback
-from tf_sparse_optim._host.keras_api import KERAS_3
-from tf_sparse_optim.tables._checkpoints.checkpoints import Checkpoints
+from tf_sparse_optim._host.patches.fit import finalize_after_fit
+from tf_sparse_optim.tables._checkpoints.checkpoints import Attach, Checkpoints
+
+_METRICS = "metrics"
+
+
+def _best_of(name: str, watcher: Any) -> str:
+    return f"{name}, weights of epoch {watcher.best_epoch}"
 
 
 class DeltaCheckpoint(BatchCallback):
     """Restores the newest state when `fit` begins, and saves as it goes and when it ends.
 
     See `tso.tables.Checkpoints`. A `fit` that did not finish goes on from the epoch and the batch
-    of its last save; after one that did, a new one runs all its epochs. The last save is the model
-    that `fit` returns. A model that has saved or restored there already is not restored again, and
-    any other that has taken steps is refused.
+    of its last save, with its metrics and with what `EarlyStopping`, `ModelCheckpoint` and
+    `ReduceLROnPlateau` had seen. After one that did, a new one runs all its epochs. At the end of
+    an epoch and of `fit`, it saves after all other callbacks. A model that has saved or restored
+    there already is not restored again, and any other that has taken steps is refused.
 
     Args:
         directory: Where the checkpoints are.
@@ -64,21 +71,42 @@ class DeltaCheckpoint(BatchCallback):
         self._first, self._epoch = callbacks.first_epoch_of_fit(), None
         self._unsaved = self._batches = self._calls = 0
         self._resumed: dict[str, Any] | None = None
+        self._metrics: Any = None  # Of the batches before a resume, until a step has built them.
+        self._written: set[str] = set()
         # A new optimizer begins a new run.
         is_same_run = lineage.progress and checkpoints._step() >= lineage.step
         if is_same_run and self._first is not None and lineage.progress["epoch"] >= self._first:
             self._resume(lineage.progress)
 
     def _resume(self, progress: dict[str, Any]) -> None:
-        epoch, epochs, self._resumed = (
-            progress["epoch"],
-            self.params.get("epochs", math.inf),
-            progress,
-        )
+        self._resumed, epochs = progress, self.params.get("epochs", math.inf)
+        epoch = self.params.get("epochs", 0) if progress.get("stopped") else 0
+        epoch = max(epoch, progress["epoch"])
+        if not self._is_of_a_later_fit(progress):
+            callbacks.after_all_callbacks("on_train_begin", lambda: self._remind(progress))
         callbacks.begin_at_epoch(self.model, epoch)
         batch = f", batch {progress['batches'] + 1}" if progress["batches"] else ""
         where = f"at epoch {epoch + 1}/{epochs}{batch}" if epoch < epochs else "with no epoch left"
         self._say(f"resuming the fit that did not finish, {where}")
+
+    def _is_of_a_later_fit(self, progress: dict[str, Any]) -> bool:
+        """Of the same script, which is being run again."""
+        return progress["first"] >= self.params.get("epochs", math.inf)
+
+    def _remind(self, progress: dict[str, Any]) -> None:
+        """The other callbacks, which have just reset themselves."""
+        for name, watcher in fit_state.watchers().items():
+            if counters := progress.get("watchers", {}).get(name):
+                fit_state.set_counters(watcher, counters)
+            if counters and getattr(watcher, "restore_best_weights", False):
+                watcher.best_weights = self._checkpoints._attached(_best_of(name, watcher))
+        if progress.get("swapped"):
+            fit_state.note_swapped()
+        if progress["batches"]:  # They may be all, if the data's length is not known.
+            self._metrics = self._checkpoints._attached(_METRICS)
+            fit_state.end_epoch_on_last_logs(self.model, lambda: self._calls == progress["calls"])
+        if hasattr(self.model.optimizer, "finalize_variable_values"):
+            finalize_after_fit(self.model.optimizer)  # A step would, but there may be none left.
 
     def _say(self, message: str) -> None:
         if self._checkpoints._is_chief:
@@ -86,11 +114,35 @@ class DeltaCheckpoint(BatchCallback):
 
     def _save(self, epoch: int, batches: int = 0, logs: Any = None) -> None:
         """So many epochs are done, and so many batches of the next."""
-        logs = {k: float(v) for k, v in (logs or {}).items() if isinstance(v, numbers.Real)}
-        place = {"first": self._first, "epoch": epoch, "batches": batches}
-        progress = {**place, "calls": self._calls * bool(batches), "logs": logs}
-        self._checkpoints._save(None if self._first is None else progress)  # A loop of the user's.
+        if self._first is None:  # A loop of the user's.
+            self._checkpoints.save()
+        else:
+            self._checkpoints._save(self._progress(epoch, batches, logs), self._attach(batches))
         self._unsaved = 0
+
+    def _progress(self, epoch: int, batches: int, logs: Any) -> dict[str, Any]:
+        logs = {k: float(v) for k, v in (logs or {}).items() if isinstance(v, numbers.Real)}
+        return {
+            "first": self._first,
+            "epoch": epoch,
+            "batches": batches,
+            "calls": self._calls * bool(batches),
+            "logs": logs,
+            "watchers": {k: fit_state.counters_of(v) for k, v in fit_state.watchers().items()},
+            "stopped": bool(self.model.stop_training) and not batches,
+            "swapped": fit_state.is_swapped(),
+        }
+
+    def _attach(self, batches: int) -> Attach:
+        metrics = {_METRICS: fit_state.sums_of_metrics(self.model)} if batches else {}
+        best = {
+            _best_of(name, watcher): watcher.best_weights
+            for name, watcher in fit_state.watchers().items()
+            if getattr(watcher, "best_weights", None) is not None
+        }
+        news = {name: best[name] for name in best.keys() - self._written}
+        self._written = set(best)
+        return lambda is_delta: {**metrics, **(news if is_delta else best)}
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._resumed and self._epoch is None:
@@ -98,6 +150,8 @@ class DeltaCheckpoint(BatchCallback):
         else:
             self._resumed = None
         self._epoch, self._batches, self._calls = epoch, 0, 0
+        if progress := self._checkpoints._lineage.progress:
+            progress["swapped"] = False  # A resume in this process would load no weights.
 
     def _is_done_already(self) -> bool:
         return self._resumed is not None and self._calls < self._resumed["calls"]
@@ -108,25 +162,28 @@ class DeltaCheckpoint(BatchCallback):
             callbacks.pass_over(self.model, count, self._resumed["logs"])
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._unsaved += 0 if self._is_done_already() else batch + 1 - self._batches
+        if not self._is_done_already():
+            self._unsaved += batch + 1 - self._batches
+            if self._metrics:
+                fit_state.add_to_metrics(self.model, self._metrics)
+                self._metrics = None
         self._batches, self._calls = batch + 1, self._calls + 1
-        if isinstance(self.save_freq, int) and self._unsaved >= self.save_freq:
-            if self._first is not None and self._batches >= (self.params.get("steps") or math.inf):
-                self._save(self._epoch + 1)
-            else:
-                self._save(self._epoch, self._batches, logs)
+        is_last = self._first is not None and batch + 1 >= (self.params.get("steps") or math.inf)
+        if self._is_due() and not is_last:
+            self._save(self._epoch, self._batches, logs)
+
+    def _is_due(self) -> bool:
+        return isinstance(self.save_freq, int) and self._unsaved >= self.save_freq
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self.save_freq == "epoch":
-            self._save(epoch + 1)
+        self._metrics = None
+        if self.save_freq == "epoch" or self._is_due():
+            callbacks.after_all_callbacks("on_epoch_end", lambda: self._save(epoch + 1))
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._resumed and self._epoch is None:
             callbacks.begin_at_epoch(self.model, None)
-            if self._resumed["first"] >= self.params.get("epochs", math.inf):
-                return  # It is a later `fit` of this script that did not finish.
-            if not KERAS_3 and hasattr(self.model.optimizer, "finalize_variable_values"):
-                # There it is a step that arranges for this.
-                self.model.optimizer.finalize_variable_values(self.model.trainable_variables)
+            if self._is_of_a_later_fit(self._resumed):
+                return
         if self._resumed or self._unsaved or self._epoch is not None:
-            callbacks.after_all_callbacks(self._checkpoints.save)
+            callbacks.after_all_callbacks("on_train_end", self._checkpoints.save)

@@ -5,7 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import integer, optional
-from tf_sparse_optim._host.distribute.fit import FitsOnWorkers
+from tf_sparse_optim._host.distribute.fit import FitsOnWorkers, feed_collectives_in_loops
+from tf_sparse_optim._host.distribute.saving import guard_saving
 from tf_sparse_optim._host.distribute.workers import Workers
 from tf_sparse_optim._host.keras_api import require_working_keras
 
@@ -36,8 +37,11 @@ class MultiWorkerStrategy(FitsOnWorkers):
         shard_above = optional(integer, "shard_above", shard_above, at_least=0)
         super().__init__(cluster_resolver, communication_options)
         self._workers = Workers(self, shard_above)
-        if self._workers.count > 1 and tf.compat.v1.random.get_seed(None)[0] is None:
-            tf.random.set_seed(self._workers.seed(None))
+        if self._workers.count > 1:
+            guard_saving()
+            feed_collectives_in_loops()
+            if tf.compat.v1.random.get_seed(None)[0] is None:
+                tf.random.set_seed(self._workers.seed(None))
 
     @property
     def plan(self) -> dict[str, str]:

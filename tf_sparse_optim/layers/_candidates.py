@@ -63,4 +63,6 @@ class ScoresRows(TakesKeys):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         """The layer that `get_config` describes."""
-        return cls(**{**config, "table": table_from(config["table"])})
+        score = config.get("score", "dot")  # From `.h5`, Keras 3 makes that `keras.layers.dot`.
+        own = {"table": table_from(config["table"]), "score": getattr(score, "__name__", score)}
+        return cls(**{**config, **own})

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_sparse_optim._host.arguments import flag
 from tf_sparse_optim._host.keras.shapes import output_spec
+from tf_sparse_optim._host.keras.tree import show_to_checkpoints
 from tf_sparse_optim._host.keras_api import keras, register, require_working_keras
 from tf_sparse_optim.layers._embedding import Embedding
 from tf_sparse_optim.layers._features import (
@@ -60,6 +61,7 @@ class EmbeddingCollection(keras.layers.Layer):
         self.concatenate = flag("concatenate", concatenate)
         self._tables = list({id(f.table): f.table for f in given.values()}.values())
         self.__dict__["_features"] = given  # Around Keras's tracking, which would sort it.
+        show_to_checkpoints(self, {f"table of {name}": it.table for name, it in given.items()})
 
     @classmethod
     def from_keras_rs(cls, feature_configs: Any, **kwargs: Any) -> "EmbeddingCollection":

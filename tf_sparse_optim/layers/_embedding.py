@@ -9,7 +9,7 @@ from tf_sparse_optim._host.distribute.variables import on_mirrored_workers
 from tf_sparse_optim._host.distribute.workers import Split, Workers, creating_own, current_workers
 from tf_sparse_optim._host.keras.table_layers import refuse_what_cannot_be_built
 from tf_sparse_optim._host.keras_api import register, require_working_keras
-from tf_sparse_optim._host.patches.methods import replaced
+from tf_sparse_optim._host.patches.methods import patched
 from tf_sparse_optim._host.sessions import in_session
 from tf_sparse_optim._table.initial import first_rows
 from tf_sparse_optim._table.split import claim, refuse_share
@@ -74,7 +74,8 @@ class Embedding(Holdable, TableLayer):
         elif initializer := self._first_rows(size, workers, split):
             with (
                 creating_own(workers),
-                replaced(self, input_dim=rows, embeddings_initializer=initializer),
+                patched(self, "input_dim", rows),
+                patched(self, "embeddings_initializer", initializer),
             ):
                 super().build(input_shape)
         else:

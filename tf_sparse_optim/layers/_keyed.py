@@ -46,7 +46,8 @@ from tf_sparse_optim._table.keyed.fresh import FreshRows
 from tf_sparse_optim._table.keyed.key_map import KeyMap
 from tf_sparse_optim._table.lookup import expect_lookups, look_up, marked
 from tf_sparse_optim._table.pooling import Request
-from tf_sparse_optim._table.split import claim, refuse_share, rows_of_keys, workers_checking
+from tf_sparse_optim._table.routing import rows_of_keys
+from tf_sparse_optim._table.split import claim, refuse_share, workers_checking
 from tf_sparse_optim.layers._features import Feature, look_up_features
 from tf_sparse_optim.layers._held import Holdable
 from tf_sparse_optim.layers._inputs import Restore, to_bags

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute.variables import replicas
+from tf_sparse_optim._host.distribute.variables import gather_over_replicas, replicas
 from tf_sparse_optim._host.keras.table_layers import AvoidsXla
 from tf_sparse_optim._host.keras_api import KERAS_3, Variable, current, keras, path_of, substitute
 from tf_sparse_optim._table.faults import expect_ids
@@ -59,8 +59,8 @@ class TableLayer(AvoidsXla, keras.layers.Embedding):
 
     def _penalty(self, ids: tf.Tensor, rows: tf.Tensor | None = None) -> tf.Tensor:
         """Keras takes the mean of the replicas' penalties, so each has that of the whole batch."""
-        if replicas() > 1 and (context := tf.distribute.get_replica_context()):
-            ids, rows = context.all_gather(ids, 0), None
+        if replicas() > 1 and tf.distribute.get_replica_context():
+            [ids], rows = gather_over_replicas([ids]), None
         rows = self._rows(ids) if rows is None else rows
         is_first = tf.equal(first_occurrences(ids), tf.range(tf.size(ids)))
         once = Rows(keep=is_first).zero_others(tf.cast(rows, self._working_dtype()))

@@ -49,6 +49,13 @@ class Bags:
             return positions // tf.maximum(self._grid()[1], 1)
         return tf.searchsorted(self.splits[1:], positions, side="right", out_type=tf.int64)
 
+    def numbers(self) -> tf.Tensor:
+        """The same as int32, and faster, but not under XLA."""
+        numbers = tf.range(tf.size(self.every_split()) - 1)
+        if self.splits is None:
+            return tf.reshape(tf.broadcast_to(numbers[:, None], self._grid()), [-1])
+        return tf.repeat(numbers, self.splits[1:] - self.splits[:-1])
+
     def without_padding(self) -> "Bags":
         return self._keeping(tf.not_equal(self.flat_ids, 0)) if self.skips_zero else self
 
@@ -109,12 +116,7 @@ class Bags:
         `is_sparse` is about the table's gradient.
         """
         count = tf.size(self.every_split(), tf.int64) - 1
-        numbers = tf.range(tf.cast(count, tf.int32))
-        if self.splits is None:
-            bags = tf.broadcast_to(numbers[:, None], self._grid())
-        else:
-            bags = tf.repeat(numbers, self.splits[1:] - self.splits[:-1])
-        vectors = [ids, bags, *([] if self.weights is None else [self.weights])]
+        vectors = [ids, self.numbers(), *([] if self.weights is None else [self.weights])]
         vectors = [tf.reshape(vector, [-1]) for vector in vectors]
         if self.skips_zero:
             is_padding = tf.cast(tf.equal(ids, 0), tf.int32)

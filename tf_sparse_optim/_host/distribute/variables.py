@@ -12,9 +12,10 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.sharding import is_sharded
-from tf_sparse_optim._host.distribute.workers import split_of
+from tf_sparse_optim._host.distribute.workers import current_workers, split_of
 from tf_sparse_optim._host.keras_api import Variable, raw
 from tf_sparse_optim._host.patches.methods import without_broadcast
+from tf_sparse_optim._host.tracing import in_xla
 
 Pairs = list[tuple[tf.Tensor | tf.IndexedSlices, Variable]]
 
@@ -146,3 +147,17 @@ def sum_over_replicas(pairs: Pairs) -> Pairs:
     mirrored = [_widened(g) for g, variable in pairs if split_of(variable) is None]
     sums = iter(context.all_reduce(tf.distribute.ReduceOp.SUM, mirrored) if mirrored else ())
     return [(g if split_of(variable) else next(sums), variable) for g, variable in pairs]
+
+
+def gather_over_replicas(items: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Of each item, the rows of all replicas in turn."""
+    if (workers := current_workers()) and workers.count == replicas() and not in_xla():
+        return workers.gather_rows(items)[0]
+    return tf.distribute.get_replica_context().all_gather(items, 0)
+
+
+def holds_on_all_replicas(condition: tf.Tensor) -> tf.Tensor:
+    if replicas() == 1:
+        return condition
+    failures = 1 - tf.cast(condition, tf.float32)
+    return tf.equal(tf.distribute.get_replica_context().all_reduce("sum", failures), 0)

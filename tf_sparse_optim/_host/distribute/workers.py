@@ -5,21 +5,26 @@ import dataclasses
 import json
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_sparse_optim._host.keras_api import KERAS_3, Variable, raw
+from tf_sparse_optim._host.gathering import is_filled_in
+from tf_sparse_optim._host.keras_api import KERAS_3, Variable, path_of, raw
 from tf_sparse_optim._host.patches.methods import without_broadcast
 
 # An instance key keeps the first shape that it is used with. So a message is padded to one of these
 # sizes, by at most 9%, and each size and type has a key. TensorFlow counts its own from 1.
-_SIZES = np.unique([math.ceil(2 ** (step / 8)) for step in range(32, 8 * 36)])
-_TYPES = (tf.int64, tf.float32, tf.float64)
+_SIZES = 16 * np.unique([math.ceil(2 ** (step / 8)) for step in range(8 * 32)])
+_TYPES = (tf.int32, tf.int64, tf.float32, tf.float64)
 _FIRST_KEY = 2**30
 _SPLIT = "tf_sparse_optim_split"
+
+
+def _flat(tensor: tf.Tensor) -> tf.Tensor:
+    return tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
 
 
 class Workers:
@@ -43,13 +48,13 @@ class Workers:
     def of(strategy: Any) -> "Workers | None":
         return vars(strategy).get("_workers")
 
-    def _swap(self, pieces: Sequence[tf.Tensor], sizes: tf.Tensor) -> list[tf.Tensor]:
-        others = 1 - tf.eye(self.count, dtype=tf.int64)
-        kind = tf.searchsorted(_SIZES, tf.reduce_max(sizes * others)[None])[0]
-        size, dtype, padded = tf.gather(_SIZES, kind), pieces[0].dtype, []
-        for to, piece in enumerate(pieces):
-            sent = piece[:0] if to == self.index else piece
-            padded += [sent, tf.zeros([size - tf.size(sent, tf.int64)], dtype)]
+    def _trade(self, pieces: Sequence[Sequence[tf.Tensor]], largest: tf.Tensor) -> tf.Tensor:
+        """From some vectors for each worker, a padded row from each. None has over `largest`."""
+        kind = tf.searchsorted(_SIZES, largest[None])[0]
+        size, dtype, padded = tf.gather(_SIZES, kind), pieces[0][0].dtype, []
+        for to, vectors in enumerate(pieces):
+            sent = () if to == self.index else vectors
+            padded += [*sent, tf.zeros([size - sum(tf.size(it, tf.int64) for it in sent)], dtype)]
         with tf.device(self._host.to_string()):
             got = tf.raw_ops.CollectiveAllToAllV2(
                 input=tf.reshape(tf.concat(padded, 0), [self.count, -1]),
@@ -58,38 +63,68 @@ class Workers:
                 instance_key=_FIRST_KEY + kind * len(_TYPES) + _TYPES.index(dtype),
                 ordering_token=[self._turn.handle],
             )
-        got = tf.ensure_shape(got, [self.count, None])
-        return [
-            tf.identity(pieces[at]) if at == self.index else got[at][: sizes[at, self.index]]
-            for at in range(self.count)
-        ]
+        return tf.ensure_shape(got, [self.count, None])
 
-    def swap(self, pieces: Sequence[tf.Tensor], sizes: tf.Tensor) -> list[tf.Tensor]:
-        """Sends each worker a vector, and returns those from each. Gradients go the other way.
+    def _send(self, parts: Sequence[Sequence[tf.Tensor]], counts: tf.Tensor) -> list[tf.Tensor]:
+        """From each item's rows for each receiver, its rows from all. A type takes one message."""
+        results, shapes = {}, [each[0].shape[1:] for each in parts]
+        sizes = counts * tf.constant([[[it.num_elements()]] for it in shapes], tf.int64)
+        for dtype in dict.fromkeys(each[0].dtype for each in parts):
+            chosen = [at for at, each in enumerate(parts) if each[0].dtype == dtype]
+            pieces = [*zip(*([_flat(part) for part in parts[at]] for at in chosen))]
+            own = tf.gather(sizes, chosen)
+            others = tf.reduce_sum(own, 0) * (1 - tf.eye(self.count, dtype=tf.int64))
+            got = self._trade(pieces, tf.reduce_max(others))
+            for sender in set(range(self.count)) - {self.index}:
+                lengths = tf.pad(own[:, sender, self.index], [[0, 1]], constant_values=-1)
+                pieces[sender] = tf.split(got[sender], lengths, num=len(chosen) + 1)
+            for at, each in zip(chosen, zip(*pieces)):
+                joined = tf.concat(each, 0)
+                results[at] = tf.reshape(joined, [-1, *shapes[at]]) if shapes[at].rank else joined
+        return [results[at] for at in range(len(parts))]
 
-        `sizes` has those of all, by sender and receiver.
+    def _swap(self, items: Sequence[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:
+        own = tf.unstack(counts[:, self.index], len(items))
+        return self._send([tf.split(*each, num=self.count) for each in zip(items, own)], counts)
+
+    def swap(self, items: Sequence[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:
+        """Of each item, sends each worker some rows in turn, and returns those from all.
+
+        `counts` has their numbers, by item, sender and receiver. Gradients go the other way.
         """
+        floats = [at for at, item in enumerate(items) if item.dtype.is_floating]
+        ints = [at for at in range(len(items)) if at not in floats]
+
+        def some(chosen: list[int], of: Any, counts: tf.Tensor) -> dict[int, tf.Tensor]:
+            given = [tf.convert_to_tensor(of[at]) for at in chosen]
+            return dict(zip(chosen, self._swap(given, tf.gather(counts, chosen)) if chosen else ()))
 
         @tf.custom_gradient
-        def sent(*vectors: tf.Tensor) -> Any:
-            def back(*gradients: tf.Tensor) -> list[tf.Tensor]:
-                return self._swap([*map(tf.convert_to_tensor, gradients)], tf.transpose(sizes))
+        def sent(*values: tf.Tensor) -> Any:
+            def back(*upstream: Any) -> list[tf.Tensor | None]:
+                shapes = (tf.TensorShape([None]).concatenate(it.shape[1:]) for it in values)
+                given = dict(zip(floats, upstream))
+                used = [at for at in floats if not is_filled_in(given[at])]
+                given = {at: tf.ensure_shape(given[at], it) for at, it in zip(floats, shapes)}
+                return [*map(some(used, given, tf.transpose(counts, [0, 2, 1])).get, floats)]
 
-            return self._swap(vectors, sizes), back
+            return [*some(floats, dict(zip(floats, values)), counts).values()], back
 
-        return sent(*pieces) if pieces[0].dtype.is_floating else self._swap(pieces, sizes)
+        found = some(ints, items, counts)
+        found.update(zip(floats, sent(*(items[at] for at in floats)) if floats else ()))
+        return [found[at] for at in range(len(items))]
 
     def gather(self, vector: tf.Tensor) -> tf.Tensor:
         """A row from each worker. The vectors have one size."""
-        sizes = tf.fill([self.count] * 2, tf.size(vector, tf.int64))
-        return tf.stack(self._swap([vector] * self.count, sizes))
+        size = tf.size(vector, tf.int64)
+        got = tf.unstack(self._trade([[vector]] * self.count, size)[:, :size])
+        return tf.stack([*got[: self.index], vector, *got[self.index + 1 :]])
 
-    def gather_rows(self, matrix: tf.Tensor) -> list[tf.Tensor]:
-        """Each worker's matrix, of any number of rows but one width."""
-        size = tf.size(matrix, tf.int64)
-        sizes = tf.broadcast_to(self.gather(size[None]), [self.count] * 2)
-        got = self._swap([tf.reshape(matrix, [-1])] * self.count, sizes)
-        return [tf.reshape(each, [-1, tf.shape(matrix)[1]]) for each in got]
+    def gather_rows(self, items: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Of each item, the rows of all workers in turn; and their numbers, by item and worker."""
+        counts = tf.transpose(self.gather(tf.stack([tf.shape(it, tf.int64)[0] for it in items])))
+        to_each = tf.tile(counts[..., None], [1, 1, self.count])
+        return self._send([[item] * self.count for item in items], to_each), counts
 
     def together(self, work: Callable[[], Any]) -> list[Any]:
         """Eagerly, each worker's result, as JSON gives it. If it fails on any, it raises on all."""
@@ -98,9 +133,9 @@ class Workers:
             report = [work(), None]
         except Exception as error:
             report, failure = [None, f"{type(error).__name__}: {error}"], error
-        codes = np.frombuffer(json.dumps(report).encode(), np.uint8).astype(np.int64)
-        got = self.gather_rows(tf.constant(codes[:, None]))
-        reports = [json.loads(each.numpy().astype(np.uint8).tobytes()) for each in got]
+        codes = np.frombuffer(f"{json.dumps(report)}\n".encode(), np.uint8).astype(np.int32)
+        [got], _ = self.gather_rows([tf.constant(codes)])
+        reports = [*map(json.loads, got.numpy().astype(np.uint8).tobytes().splitlines())]
         if failure is not None:
             raise failure
         for index, (_, problem) in enumerate(reports):
@@ -140,6 +175,10 @@ class Split:
         """Row `i` is number `i // count` of worker `i % count`, so frequent ids spread evenly."""
         return len(range(self.workers.index, self.rows, self.workers.count))
 
+    @property
+    def id_type(self) -> tf.DType:
+        return tf.int32 if self.rows <= tf.int32.max else tf.int64
+
     def mark(self, variable: Variable) -> None:
         for holder in (variable, raw(variable), *raw(variable).values):
             holder.__dict__[_SPLIT] = self
@@ -147,6 +186,10 @@ class Split:
 
 def split_of(variable: Variable) -> Split | None:
     return vars(variable).get(_SPLIT)
+
+
+def names_of_shares(variables: Iterable[Variable]) -> list[str]:
+    return [path_of(variable) for variable in variables if split_of(variable)]
 
 
 def rows_in_all(variable: Variable) -> int:

@@ -76,17 +76,24 @@ def pass_over(model: Model, batches: int, logs: dict[str, float]) -> None:
     set_untracked(model, "train_function", draw)
 
 
-def after_all_callbacks(work: Callable[[], object]) -> None:
-    """From `on_train_end`. The loop over the callbacks also reaches one that is added meanwhile."""
-    held = getattr((fit := running_fit()) and fit.f_locals["callbacks"], "callbacks", None)
-    if held is None:
+def callbacks_of_fit() -> list[Any]:
+    """The list that the running `fit` goes through, or none."""
+    return getattr((fit := running_fit()) and fit.f_locals["callbacks"], "callbacks", [])
+
+
+def after_all_callbacks(hook: str, work: Callable[[], object]) -> None:
+    """From that hook. The loop over the callbacks also reaches one that is added meanwhile."""
+    fit, held = running_fit(), callbacks_of_fit()
+    if not held:
         work()
         return
 
-    def last(logs: Any) -> None:
-        if held[-1] is callback:  # Removing another would make the loop skip one.
+    def last(*_: Any, **__: Any) -> None:
+        callback.is_spent = True
+        while getattr(held[-1], "is_spent", False):  # Removing another would make the loop skip.
             held.pop()
         if fit is running_fit():
             work()
 
-    held.append(callback := keras.callbacks.LambdaCallback(on_train_end=last))
+    held.append(callback := keras.callbacks.Callback())
+    setattr(callback, hook, last)

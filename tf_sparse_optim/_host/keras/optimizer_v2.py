@@ -167,7 +167,8 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
         except ValueError:
             # Keras would log it, and hand over the model with a new optimizer.
             if stack.called_from(stack.LOADING):
-                self._state.is_lost = bool(len(weights) and np.any(weights[0]))
+                counts = (it for it in map(np.asarray, weights) if it.dtype == np.int64)
+                self._state.is_lost = any(it for it in counts if not it.ndim)
             raise
 
     def _lacks_its_state(self) -> bool:

@@ -1,6 +1,6 @@
 """The layers in a layer, each with a path that is the same after saving and loading."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +21,12 @@ def set_untracked(layer: Any, name: str, value: Any) -> None:
         vars(object)[name].__set__(layer, value)
     else:
         object.__setattr__(layer, name, value)
+
+
+def show_to_checkpoints(layer: Any, parts: Mapping[str, Any]) -> None:
+    """Private: `tf.train.Checkpoint` does not look into the lists of Keras 3."""
+    for name, part in parts.items() if KERAS_3 else ():
+        layer._track_trackable(part, name)
 
 
 class Attachment(keras.layers.Layer):
@@ -53,27 +59,36 @@ def _is_data(items: list[Any] | tuple[Any, ...]) -> bool:
     return isinstance(items[0], str | float) or all(isinstance(items[i], int) for i in (0, -1))
 
 
-def _within(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if _is_part(value):
+def within(
+    value: Any, path: Path = (), is_wanted: Callable[[Any], bool] = _is_part, short: int = 0
+) -> Iterator[tuple[Path, Any]]:
+    """The layers, or whatever is wanted, in a nest. Data is passed over unless it is so `short`."""
+    if is_wanted(value):
         yield path, value
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            for inner, part in _within(item, ()):  # Only then: printing a key may read a table.
-                yield (*path, str(key), *inner), part
-    elif isinstance(value, list | tuple) and value and not _is_data(value):
+            for inner, part in within(item, (), is_wanted, short):
+                yield (*path, str(key), *inner), part  # Only now: printing a key may read a table.
+    elif isinstance(value, list | tuple) and (len(value) <= short or not _is_data(value)):
         for index, item in enumerate(value):
-            yield from _within(item, (*path, index))
+            yield from within(item, (*path, index), is_wanted, short)
+
+
+def attributes_of(holder: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(holder).items()
+        if name not in _BOOKKEEPING and not name.startswith("_self_")
+    }
 
 
 def children(layer: Any) -> list[tuple[Path, Any]]:
     """The layers that a layer holds itself, each once."""
-    found = [*_within([*filter(_is_part, layer.layers)], ("layers",))] if has_graph(layer) else []
-    for name, value in list(vars(layer).items()):
-        if name not in _BOOKKEEPING and not name.startswith("_self_"):
-            found += _within(value, (name,))
+    found = [*within([*filter(_is_part, layer.layers)], ("layers",))] if has_graph(layer) else []
+    found += within(attributes_of(layer))
     # Private: those that Keras tracks under no attribute, or inside a `tf.Module`.
     tracked = layer._flatten_layers(include_self=False, recursive=False)
-    found += _within([*filter(_is_part, tracked)], ("tracked",))
+    found += within([*filter(_is_part, tracked)], ("tracked",))
     first: dict[int, tuple[Path, Any]] = {}
     for path, child in found:
         first.setdefault(id(child), (path, child))

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.distribute.variables import on_server, replicas
+from tf_sparse_optim._host.distribute.variables import holds_on_all_replicas, on_server, replicas
 from tf_sparse_optim._host.keras_api import KERAS_3, Model, Optimizer, keras
 from tf_sparse_optim._host.patches.methods import patched
 from tf_sparse_optim._host.patches.stack import calls_on, running
@@ -65,8 +65,8 @@ def finalize_after_fit(optimizer: Optimizer) -> None:
 
 def around_loss_scaling(stand_in: Callable[[list[Any]], tuple[list[Any], Any]]) -> None:
     """Keras 3's `LossScaleOptimizer` densifies gradients to see if they are finite, and divides a
-    row for each id. Mends it. `compile` creates it out of the user's sight, and it builds us
-    without saying who it is.
+    row for each id, and asks only the first replica. Mends it. `compile` creates it out of the
+    user's sight, and it builds us without saying who it is.
 
     `stand_in` gives what it shall have in place of the gradients, and the way back.
     """
@@ -77,7 +77,8 @@ def around_loss_scaling(stand_in: Callable[[list[Any]], tuple[list[Any], Any]]) 
     def all_finite(gradients: Sequence[Any]) -> tf.Tensor:
         values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
         values = list({id(v): v for v in values if v is not None}.values())
-        return tf.reduce_all([tf.reduce_all(tf.math.is_finite(v)) for v in values])
+        finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(v)) for v in values])
+        return holds_on_all_replicas(finite)
 
     def apply(grads: Any, trainable_variables: Any = None) -> None:
         inner = outer.inner_optimizer

@@ -201,6 +201,8 @@ def _load_saved_model(usual: Callable[..., Any], path: Any, *args: Any, **kwargs
 
 
 def _has_stepped(saved: SavedObject | None) -> bool:
-    if saved is None or "iter" in saved.children:
-        return saved is not None and bool(saved.children["iter"].read())
-    return any(_has_stepped(it) for name, it in saved.children.items() if "optimizer" in name)
+    """Or has accumulated gradients for its first step."""
+    return any(
+        it.read() if name in ("iter", "calls") else "optimizer" in name and _has_stepped(it)
+        for name, it in (saved.children.items() if saved else ())
+    )

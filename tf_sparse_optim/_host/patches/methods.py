@@ -1,38 +1,25 @@
-"""Replaces a method of one object for a while."""
+"""Replaces an attribute of one object for a while."""
 
 import contextlib
 from collections.abc import Iterator
 
+_ABSENT = object()
 _stacks: dict[tuple[int, str], list[object]] = {}
 
 
 @contextlib.contextmanager
-def patched(target: object, name: str, method: object) -> Iterator[None]:
+def patched(target: object, name: str, value: object) -> Iterator[None]:
     """Replicas' threads may enter and leave in any order."""
-    stack = _stacks.setdefault((id(target), name), [])
-    stack.append(method)
-    vars(target)[name] = method
+    stack = _stacks.setdefault((id(target), name), [vars(target).get(name, _ABSENT)])
+    stack.append(value)
+    vars(target)[name] = value
     try:
         yield
     finally:
         stack.pop()
-        if stack:
-            vars(target)[name] = stack[-1]
-        else:
-            del vars(target)[name], _stacks[id(target), name]
-
-
-@contextlib.contextmanager
-def replaced(target: object, **values: object) -> Iterator[None]:
-    """The same for attributes that it may have itself, in one thread."""
-    before = {name: vars(target)[name] for name in values if name in vars(target)}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            vars(target).pop(name, None)
-        vars(target).update(before)
+        vars(target)[name] = stack[-1]
+        if len(stack) == 1 and _stacks.pop((id(target), name))[0] is _ABSENT:
+            del vars(target)[name]
 
 
 def without_broadcast(extended: object) -> contextlib.AbstractContextManager[None]:

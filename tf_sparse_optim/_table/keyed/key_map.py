@@ -9,7 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.lock import closed, locked
-from tf_sparse_optim._host.distribute.variables import local, on_server, replicas
+from tf_sparse_optim._host.distribute.variables import (
+    gather_over_replicas,
+    local,
+    on_server,
+    replicas,
+)
 from tf_sparse_optim._host.distribute.workers import split_of
 from tf_sparse_optim._host.export import exporting
 from tf_sparse_optim._host.gathering import is_recorded
@@ -88,9 +93,7 @@ class KeyMap:
         return replicas() > 1 and split_of(self._first) is None
 
     def _of_all_replicas(self, keys: tf.Tensor) -> tf.Tensor:
-        return (
-            tf.distribute.get_replica_context().all_gather(keys, 0) if self._is_mirrored else keys
-        )
+        return gather_over_replicas([keys])[0] if self._is_mirrored else keys
 
     def _native(self) -> tuple[Any, dict[str, Any]]:
         """The native ops, if they can serve, and their arguments."""

@@ -10,7 +10,7 @@ from tf_sparse_optim._host.keras_api import path_of
 from tf_sparse_optim._table.keyed.contents import Contents
 from tf_sparse_optim._table.keyed.design import Counters
 from tf_sparse_optim._table.keyed.key_map import KeyMap
-from tf_sparse_optim._table.split import owners_of
+from tf_sparse_optim._table.routing import owners_of
 
 _TOTALS = ("admitted", "evicted", "lookups", "fallbacks")
 

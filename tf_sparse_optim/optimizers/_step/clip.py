@@ -43,10 +43,10 @@ class Clip(Stage):
         if kind == "clipvalue":
             return proceed([dataclasses.replace(g, bound=limit, skips=skips) for g in gradients])
 
-        def place(at: int) -> tuple[bool, str] | None:
+        def place(at: int) -> object:
             gradient = gradients[at]
             is_native = plan.route(gradient).kernels and gradient.values.dtype == tf.float32
-            return (gradient.is_sparse, gradient.weights.device) if is_native else None
+            return gradient.place if is_native else None
 
         gradients, order, norms = list(gradients), [], []
         for group in fused.grouped(range(len(gradients)), place):
@@ -105,9 +105,13 @@ def _norms(tensors: list[tf.Tensor], skips: bool) -> tf.Tensor:
         return tf.sqrt(tf.cast(tf.reduce_sum(tf.square(x)), tf.float64))
 
     def of_huge(x: tf.Tensor) -> tf.Tensor:
-        root = tf.sqrt(tf.clip_by_value(tf.reduce_max(tf.abs(x)), 1, x.dtype.max))
-        return norm(x / root / root) * tf.square(tf.cast(root, tf.float64))
+        unit = 2.0 ** (640 if x.dtype == tf.float64 else 80)  # No square overflows, or all vanish.
+        return norm(x / unit) * unit
 
     norms = tf.stack([*map(norm, tensors)])
-    has_overflowed = tf.reduce_any(tf.math.is_inf(norms))
-    return tf.cond(has_overflowed, lambda: tf.stack([*map(of_huge, tensors)]), lambda: norms)
+    has_overflowed = tf.math.is_inf(norms)
+
+    def again() -> tf.Tensor:
+        return tf.where(has_overflowed, tf.stack([*map(of_huge, tensors)]), norms)
+
+    return tf.cond(tf.reduce_any(has_overflowed), again, lambda: norms)

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.variables import Pairs, key_of, local
+from tf_sparse_optim._host.distribute.workers import split_of
 from tf_sparse_optim._host.keras_api import Variable, path_of
 from tf_sparse_optim._host.state import working_dtype
 from tf_sparse_optim._host.tracing import in_xla
@@ -66,6 +67,11 @@ class Gradient:
     @property
     def is_sparse(self) -> bool:
         return not (self.rows.is_all or self.was_dense)
+
+    @property
+    def place(self) -> tuple[bool, str, bool]:
+        """What the gradients that one native op takes have in common."""
+        return self.is_sparse, self.weights.device, split_of(self.variable) is None
 
     @property
     def is_plain(self) -> bool:

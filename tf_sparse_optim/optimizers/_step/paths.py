@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.servers import near
+from tf_sparse_optim._host.distribute.workers import split_of
 from tf_sparse_optim._table.coasting import Coasting
 from tf_sparse_optim._table.table import Missed, Writer
 from tf_sparse_optim.ops._rounding import NARROW, stream_of
@@ -60,18 +61,27 @@ def update(step: Prepared, targets: list[Target]) -> list[tf.Tensor]:
     skipped = []
     for target in (target for target in targets if not target.route.kernels):
         with near(target.gradient.variable):
-            skipped.append(_update_with_tensorflow(step, target))
+            skipped.append(_of_all_shares(step, target, _update_with_tensorflow(step, target)))
     # One op takes all sparse gradients on a device, and one all dense ones. The dense wait for the
     # sparse, which may yet find a bad id.
     groups = fused.grouped(
         (target for target in targets if target.route.kernels),
-        lambda t: (t.gradient.is_sparse, t.gradient.weights.device, t.route.coasting),
+        lambda t: (*t.gradient.place, t.route.coasting),
     )
     arguments = step.native_arguments() if groups else {}
-    sparse = [_update_natively(arguments, g) for g in groups if g[0].gradient.is_sparse]
+
+    def natively(group: list[Target]) -> tf.Tensor:
+        return _of_all_shares(step, group[0], _update_natively(arguments, group))
+
+    sparse = [natively(group) for group in groups if group[0].gradient.is_sparse]
     with tf.control_dependencies(sparse):
-        dense = [_update_natively(arguments, g) for g in groups if not g[0].gradient.is_sparse]
+        dense = [natively(group) for group in groups if not group[0].gradient.is_sparse]
     return skipped + sparse + dense
+
+
+def _of_all_shares(step: Prepared, target: Target, skipped: tf.Tensor) -> tf.Tensor:
+    split = split_of(target.gradient.variable) if step.skip_nonfinite else None
+    return tf.reduce_sum(split.workers.gather(skipped[None])) if split else skipped
 
 
 def _update_natively(arguments: dict[str, Any], targets: list[Target]) -> tf.Tensor:

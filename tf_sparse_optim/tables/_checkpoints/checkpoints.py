@@ -1,21 +1,23 @@
 """Whole saves, and deltas between them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from tf_sparse_optim._host.arguments import flag
-from tf_sparse_optim._host.keras import adapted
 from tf_sparse_optim._host.keras.variables_of import is_summed_on_read
 from tf_sparse_optim._table.entry import Block
-from tf_sparse_optim.tables._checkpoints import extras
+from tf_sparse_optim.tables._checkpoints import attachments, extras
+from tf_sparse_optim.tables._checkpoints.attachments import Attachments
 from tf_sparse_optim.tables._checkpoints.changes import Mark, blocks_of
 from tf_sparse_optim.tables._checkpoints.files import Save
-from tf_sparse_optim.tables._checkpoints.inventory import (
-    Inventory,
-)
+from tf_sparse_optim.tables._checkpoints.inventory import Inventory
 from tf_sparse_optim.tables._checkpoints.keeper import BETWEEN_STEPS, no_key_admitted
 from tf_sparse_optim.tables._checkpoints.restoring import Restoring, no_pause
+
+Attach = Callable[[bool], Attachments]  # It is told whether the save is a delta.
 
 
 def _join_the_chief_s_reads(blocks: Sequence[Block]) -> None:
@@ -61,7 +63,7 @@ class Checkpoints(Restoring):
         """
         return self._save(progress=None)
 
-    def _save(self, progress: dict[str, Any] | None) -> str | None:
+    def _save(self, progress: dict[str, Any] | None, attach: Attach = lambda _: {}) -> str | None:
         """`progress` is that of a `fit` which has not finished."""
         with no_key_admitted(inventory := self._between_steps("save")):
             if not (self._optimizers or self.weights_only) and self.model.trainable_weights:
@@ -74,7 +76,7 @@ class Checkpoints(Restoring):
                 table.faults.check()
             if self._is_chief or inventory.workers:
                 with self._naming_the_directory():
-                    save = self._write(inventory, progress)
+                    save = self._write(inventory, progress, attach)
             else:
                 _join_the_chief_s_reads(blocks_of(inventory))
             self._lineage.step, self._lineage.progress = self._step(), progress
@@ -98,8 +100,8 @@ class Checkpoints(Restoring):
                 "the next one will hold these changes too."
             ) from error
 
-    def _write(self, inventory: Inventory, progress: dict[str, Any] | None) -> Save:
-        step, layout, stamp = self._step(), inventory.layout(), adapted.stamp_of(self.model)
+    def _write(self, inventory: Inventory, progress: dict[str, Any] | None, attach: Attach) -> Save:
+        step, layout, stamp = self._step(), inventory.layout(), extras.stamp_of(self.model)
         notes = {**extras.notes_of(self.model), "labels": inventory.labels(), "fit": progress}
         workers, mark, stack = inventory.workers, Mark(inventory), contextlib.ExitStack()
         together = workers.together if workers else lambda work: [work()]
@@ -122,7 +124,9 @@ class Checkpoints(Restoring):
             blocks = self._mark.delta(inventory, self._warn) if is_delta else blocks_of(inventory)
             common = [block for block in blocks if block.name not in inventory.own]
             if self._is_chief:
-                save.write([*common, *(() if is_delta else extras.vectors_of(self.model))])
+                notes["attached"] = attachments.notes_of(attached := attach(is_delta))
+                vectors = () if is_delta else extras.vectors_of(self.model)
+                save.write([*common, *vectors, *attachments.pieces_of(attached)])
             else:
                 _join_the_chief_s_reads(common)
             if workers:
@@ -139,6 +143,14 @@ class Checkpoints(Restoring):
         self._last, self._mark, self._vocabularies = save, mark, stamp
         self._shadows, self._digest = [], None
         return save
+
+    def _attached(self, name: str) -> list[np.ndarray] | None:
+        """As the newest save has it, or else the latest of those on which that rests."""
+        newest = self._last or self._folder.newer_than(())
+        for each in reversed(newest.chain if newest else ()):
+            if (arrays := attachments.read(self._folder.open(each), name)) is not None:
+                return arrays
+        return None
 
     def _parent(self, layout: dict[str, Any], notes: dict[str, Any]) -> Save | None:
         """The save on which the next one can rest, if it need not be whole."""

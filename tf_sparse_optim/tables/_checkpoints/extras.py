@@ -1,6 +1,7 @@
 """What decides a model's outputs and is no variable.
 
-Vocabularies may be large, so only a whole save holds them. The rest is in every save's notes.
+Vocabularies and hash tables may be large, so only a whole save holds them.
+The rest is in every save's notes.
 """
 
 import base64
@@ -10,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_sparse_optim._host.keras import adapted
+from tf_sparse_optim._host.keras import adapted, hash_tables
 from tf_sparse_optim._host.keras.cloning import finalize_states
 from tf_sparse_optim._host.keras.records import records_of, restore_records
 from tf_sparse_optim._host.keras.tree import forget_traces, set_untracked
@@ -37,24 +38,42 @@ class Vector:
     def size(self) -> int:
         if self.tensor.dtype == tf.string:
             return int(tf.strings.length(self.tensor).numpy().sum(dtype="int64"))
-        return len(self.tensor) * self.tensor.dtype.size
+        return self.tensor.shape.num_elements() * self.tensor.dtype.size
 
     def values(self) -> tf.Tensor:
         return self.tensor
 
 
+def stamp_of(model: Model) -> list[Any]:
+    """Equal for as long as the vectors are."""
+    tables = hash_tables.hash_tables_in(model)
+    return [*adapted.stamp_of(model), *map(hash_tables.digest_of, tables)]
+
+
+def _names_of_table(index: int) -> list[str]:
+    return [f"{ADAPTED}hash table {index}/{part}" for part in ("keys", "values")]
+
+
+def _kinds_of_tables(model: Model) -> list[str]:
+    return [*map(hash_tables.kind_of, hash_tables.hash_tables_in(model))]
+
+
 def vectors_of(model: Model) -> list[Vector]:
-    return [
+    vectors = [
         Vector(f"{ADAPTED}{index}/{name}", tensor)
         for index, layer in enumerate(adapted.adapted_in(model))
         for name, tensor in adapted.state_of(layer).items()
     ]
+    for index, table in enumerate(hash_tables.hash_tables_in(model)):
+        vectors += map(Vector, _names_of_table(index), table.export())
+    return vectors
 
 
 def notes_of(model: Model) -> dict[str, Any]:
     aliases = matching.aliases_of(model, layers := adapted.adapted_in(model))
     return {
         "adapted": [[adapted.kind_of(it), own] for it, own in zip(layers, aliases)],
+        "hash tables": _kinds_of_tables(model),
         "concatenation": matching.concatenation_of(model),
         "records": {key: base64.b64encode(it).decode() for key, it in records_of(model).items()},
     }
@@ -85,6 +104,9 @@ def difference(model: Model, notes: Mapping[str, Any]) -> str | None:
             f"there are {len(saved)} vocabularies there and {count} here, and their layers have no "
             "names to match them by"
         )
+    theirs, ours = notes.get("hash tables"), _kinds_of_tables(model)
+    if theirs and ours and theirs != ours:
+        return f"its `tf.lookup` tables are {theirs} there, and {ours} here"
     return None
 
 
@@ -101,6 +123,9 @@ def restore(model: Model, notes: Mapping[str, Any], vectors: Mapping[str, tf.Ten
         own = f"{ADAPTED}{at}/"
         state = {name.removeprefix(own): it for name, it in vectors.items() if name.startswith(own)}
         changes.append(adapted.set_state(layer, state))
+    for index, table in enumerate(hash_tables.hash_tables_in(model)):
+        if saved := [vectors[name] for name in _names_of_table(index) if name in vectors]:
+            hash_tables.fill(table, *saved)
     restore_records(model, {k: base64.b64decode(it) for k, it in notes.get("records", {}).items()})
     if any(changes):
         training = model.train_function  # A running `fit` is about to call it.

@@ -14,15 +14,14 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from tf_sparse_optim._host.keras_api import T, keras
-from tf_sparse_optim._table.entry import BLOCK_BYTES, Block, as_ids
+from tf_sparse_optim._table.entry import BLOCK_BYTES, as_ids
 from tf_sparse_optim.tables._checkpoints import storage
-from tf_sparse_optim.tables._checkpoints.extras import Vector
 
 # All that writing a save can leave in its folder.
 FILE = re.compile(
@@ -32,6 +31,20 @@ SPLIT = "split"  # In a layout: the number of workers, and the names of the arra
 BUNDLE_BYTES = 2**26
 _FORMAT = 2
 _QUIET_SECONDS = 2.0
+
+
+class Writable(Protocol):
+    """Some `rows` of an array, counted from `offset`. They take `size` bytes."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def rows(self) -> range | np.ndarray: ...
+    @property
+    def size(self) -> int: ...
+    def values(self) -> tf.Tensor: ...
 
 
 class Progress:
@@ -125,7 +138,7 @@ class Save:
                 yield name, offset, rows, tensors[f"{at}/values"]
             progress.add(sum(block[3] for block in part))
 
-    def write(self, blocks: Sequence[Block | Vector]) -> None:
+    def write(self, blocks: Sequence[Writable]) -> None:
         progress = Progress(sum(block.size for block in blocks))
         for number, group in enumerate(_groups(blocks, lambda block: block.size, BUNDLE_BYTES)):
             tensors, listed = {}, []

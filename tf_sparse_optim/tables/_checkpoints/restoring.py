@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from tf_sparse_optim._host.distribute.lock import closed
-from tf_sparse_optim._host.keras import adapted, stock
+from tf_sparse_optim._host.keras import stock
 from tf_sparse_optim._host.keras_api import Optimizer
 from tf_sparse_optim._host.patches.calls import uninterrupted
 from tf_sparse_optim.optimizers._base import Base
@@ -12,10 +12,7 @@ from tf_sparse_optim.tables._checkpoints import extras
 from tf_sparse_optim.tables._checkpoints.chain import newest_chain
 from tf_sparse_optim.tables._checkpoints.changes import Mark
 from tf_sparse_optim.tables._checkpoints.files import Save
-from tf_sparse_optim.tables._checkpoints.inventory import (
-    Inventory,
-    step_of,
-)
+from tf_sparse_optim.tables._checkpoints.inventory import Inventory, step_of
 from tf_sparse_optim.tables._checkpoints.keeper import Keeper, no_key_admitted
 from tf_sparse_optim.tables._checkpoints.loading import Loading, expect_books
 from tf_sparse_optim.tables._checkpoints.partial import Overlap, overlap
@@ -60,7 +57,7 @@ class Restoring(Keeper):
                 self._require_own(save, inventory, bool(optimizers))
 
         follows = not (optimizers or inventory.books) and self._digest == inventory.digest()
-        follows = follows and self._vocabularies == adapted.stamp_of(self.model)
+        follows = follows and self._vocabularies == extras.stamp_of(self.model)
         last = self._last if follows and self._mark.is_current(inventory) else None
         chain, problems = newest_chain(self._folder, last, check, keeps=bool(optimizers))
         if not chain:
@@ -133,4 +130,4 @@ class Restoring(Keeper):
                         layer._after_restoring()
             lineage.names, lineage.step = {newest.name}, newest.step
             lineage.progress, self._restored = newest.notes.get("fit"), newest.step
-        self._vocabularies = adapted.stamp_of(self.model)
+        self._vocabularies = extras.stamp_of(self.model)
