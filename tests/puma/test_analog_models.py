@@ -115,6 +115,7 @@ def trained(design):
     return chip, 3 * normal(4, 3, 2)
 
 
+@pytest.mark.medium(but=["h5-Crossbar"])
 @pytest.mark.slow(but=["keras-AnalogTile", "h5-Crossbar"])
 @pytest.mark.parametrize("design", [varied(WIRED, training=AWARE), SLICED], ids=type)
 @pytest.mark.parametrize("way", ["keras", "h5", "export", "pickle" if KERAS_3 else "tf"])
@@ -183,6 +184,7 @@ def test_the_tools_on_a_sliced_chip_of_measured_cells():
     assert after["clipped"] < before["clipped"] and after["error"] < before["error"]
 
 
+@pytest.mark.medium
 def test_sweep_is_convert_and_evaluate():
     model, x = model_of(layers.Dense(2), (6,)), normal(8, 6)
     model.compile("sgd", "mse", metrics=["mae"])

@@ -68,6 +68,7 @@ def test_both_passes_share_the_draw(path):
     assert_allclose(tape.gradient(held, x)[0], np.sum(held, 1), rtol=1e-4)
 
 
+@pytest.mark.medium(but=["native-AnalogTile"])
 @pytest.mark.slow(but=["native-AnalogTile", "tensorflow-Crossbar"])
 @pytest.mark.parametrize("design", [IDEAL, puma.Crossbar()], ids=type)
 def test_the_range_is_averaged_and_then_learned(path, design):

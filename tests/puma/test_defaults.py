@@ -72,6 +72,7 @@ def test_each_patch_has_its_own_range_as_in_the_loops(path, make, options):
     assert found[0, 0, 0].all() and not found[1].any() and not found[0, -1, -1].any()
 
 
+@pytest.mark.medium(but=["native-ReRAM-offset"])
 @pytest.mark.parametrize("mapping", ["offset", "unit_column"])
 @pytest.mark.parametrize("device", [puma.PCM(), puma.ReRAM("milo2021")], ids=type)
 def test_an_offset_has_a_range_that_fits(path, mapping, device):
@@ -82,6 +83,7 @@ def test_an_offset_has_a_range_that_fits(path, mapping, device):
     assert row["error"] < 2 * puma.validate(chip, X, print_fn=None)["d"]["error"]
 
 
+@pytest.mark.medium(but=["native"])
 def test_calibrate_fits_the_adc_of_a_tile_as_well_as_a_hand(path):
     model, x, tile = (
         one_dense(32),
@@ -115,6 +117,7 @@ def test_a_trace_follows_calibrate_or_raises(path, design, jit_compile):
             old(tf.constant(X))
 
 
+@pytest.mark.medium(but=["native-sliced"])
 @BOTH
 def test_each_training_step_writes_the_cells_anew(path, design):
     layer, x = dense(normal(40, 40), design), tf.eye(40)
@@ -166,6 +169,7 @@ def test_fine_tuning_does_not_cure_the_noise_of_writes():
     assert error(chip(x), y) > 0.7 * np.mean([error(it(x), y) for it in others])
 
 
+@pytest.mark.medium(but=["native"])
 def test_the_off_current_fills_the_adc(path):
     model, found = one_dense(), {}
     for low, cancel in ((0, False), (174, False), (174, True)):
@@ -190,6 +194,7 @@ def test_drift_goes_either_way(mean, median):
     assert np.median(cells) == pytest.approx(25 * median, rel=0.01)
 
 
+@pytest.mark.medium(but=["native"])
 def test_the_default_ir_drop_follows_the_device(path):
     def lost(g_max, **changes):
         tile = varied(IDEAL, device=puma.MeasuredDevice([0, g_max], [0, 0]), **changes)
@@ -221,6 +226,7 @@ def side_by_side(make):
     return keras.Model(inputs, [make()(inputs), make()(inputs)])
 
 
+@pytest.mark.medium(but=["side_by_side-sliced"])
 @BOTH
 @pytest.mark.parametrize("build", [Towers, side_by_side])
 def test_layers_built_by_hand_have_flaws_of_their_own(design, build):
@@ -305,6 +311,7 @@ def test_validate_shows_a_head_that_a_small_error_has_ruined():
     assert report["head"]["error"] < 0.03 and same < 0.5 and "Same largest" in lines[0]
 
 
+@pytest.mark.medium(but=["measured"])
 @pytest.mark.parametrize(
     "design",
     [

@@ -44,6 +44,7 @@ def from_file(way):
     return chip
 
 
+@pytest.mark.medium(but=["checkpoint"])
 @pytest.mark.parametrize("way", ["whole", "weights.h5", "checkpoint", *([] if KERAS_3 else ["h5"])])
 def test_it_opens_as_the_same_chip(way):
     if way == "whole" and tf.__version__.startswith("2.15."):

@@ -70,11 +70,13 @@ def cases():
     return [(*case, reference.integer_matmul(*case)) for case in drawn]
 
 
+@pytest.mark.medium(but=["avx2"])
 def test_native_path_equals_the_loops(isa, cases):
     for x, w, crossbar, expected in cases:
         assert_array_equal(integer_matmul(x, w, crossbar), expected, str(crossbar))
 
 
+@pytest.mark.medium(but=["avx2-128", "avx512-128"])
 @pytest.mark.parametrize("rows", [5, 17, 128, 300])
 def test_usual_designs_with_every_input_width(isa, rows):
     """These have a kernel of their own, which the draws above seldom reach."""
@@ -87,6 +89,7 @@ def test_usual_designs_with_every_input_width(isa, rows):
         assert_array_equal(integer_matmul(x, w, crossbar), reference.integer_matmul(x, w, crossbar))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("first", [0, pytest.param(50, marks=pytest.mark.slow)])
 def test_tensorflow_path_equals_the_loops(monkeypatch, first):
     monkeypatch.setenv("TF_SPARSE_OPTIM_NATIVE", "0")
@@ -150,6 +153,7 @@ def test_ties_round_to_even(path):
     )
 
 
+@pytest.mark.medium(but=["None"])
 @pytest.mark.parametrize("device", [None, Device(program_noise=0.1, seed=1)])
 def test_many_tasks_on_any_number_of_threads(native, monkeypatch, device):
     random = np.random.default_rng(0)

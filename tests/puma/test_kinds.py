@@ -177,6 +177,7 @@ def test_equals_the_loops_on_other_designs(path, kind, design):
     assert_equals_the_loops(kind, DESIGNS[design])
 
 
+@pytest.mark.medium(but=["avx2-design1"])
 @pytest.mark.slow(but=["*-design1"])
 @pytest.mark.parametrize(
     "design",

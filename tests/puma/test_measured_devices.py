@@ -88,6 +88,7 @@ def test_the_error_without_read_noise():
     assert error(layer(x), x @ kernel) == pytest.approx(0.063, abs=0.003)
 
 
+@pytest.mark.medium(but=["native-global-1-AnalogTile"])
 @pytest.mark.slow(but=["native-global-1-AnalogTile", "tensorflow-column-1-Crossbar"])
 @pytest.mark.parametrize("design", [SMOOTH, puma.Crossbar(adc_bits=None, rows=8)], ids=type)
 @pytest.mark.parametrize(("compensation", "left"), [(None, 0.49695), ("global", 1), ("column", 1)])

@@ -49,6 +49,7 @@ def test_smoothing_by_the_formula(path):
     assert_array_equal(chip.get_weights()[0], model.get_weights()[0])
 
 
+@pytest.mark.medium(but=["native-sliced"])
 @pytest.mark.parametrize(
     "design",
     [SLICED, puma.AnalogTile(), varied(QUIET, range_per="example")],
@@ -63,6 +64,7 @@ def test_smoothing_rescues_outlying_channels_on_other_data(path, design):
     assert errors[1] < errors[0] / 2 and errors[2] == pytest.approx(errors[0], rel=0.1)
 
 
+@pytest.mark.medium(but=["transposed"])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow(but=["grouped", "transposed", "separable"])
 def test_on_ideal_cells_it_changes_no_layer_whatever_the_padding(kind):
@@ -114,6 +116,7 @@ ADAPTED = {
 }
 
 
+@pytest.mark.medium(but=["False-conv", "False-einsum"])
 @pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no LoRA.")
 @pytest.mark.parametrize("kind", ADAPTED)
 @pytest.mark.parametrize("is_before", [True, False])
@@ -137,6 +140,7 @@ def test_the_frozen_kernel_is_on_the_chip_and_the_adapter_digital(kind, is_befor
     assert_array_equal(keras.models.load_model(tmp_path / "chip.keras")(x), chip(x))
 
 
+@pytest.mark.medium
 @pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no LoRA.")
 def test_an_adapter_wins_back_what_the_chip_loses():
     chip, x = stack(puma.Dense(4, crossbar=SMOOTH, lora_rank=4), shape=(8,)), normal(256, 8)

@@ -61,6 +61,7 @@ def test_a_third_kind_is_converted_calibrated_priced_trained_and_saved(tmp_path)
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.medium(but=["_analog"])
 @pytest.mark.parametrize("own", ["_crossbar", "_analog"])
 def test_no_other_folder_imports_a_kind(own):
     for file in (ROOT / "tf_sparse_optim").rglob("*.py"):

@@ -24,6 +24,7 @@ def after(device, shape, x, error, rate, **options):
     return weights.read().numpy()
 
 
+@pytest.mark.medium(but=["native"])
 def test_the_mean_and_the_deviation_of_one_update(path):
     """Cells on the diagonal share no line."""
     x, error = np.full((1, 1000), 0.5), np.full((1, 1000), 0.2)
@@ -57,6 +58,7 @@ def test_every_instruction_set_pulses_alike(isa, monkeypatch):
     assert_array_equal(found, after(*operands, rule=puma.TikiTaka(1)))
 
 
+@pytest.mark.medium(but=["native"])
 def test_each_spread(path):
     def pulse(sign=1, rate=1, **flaws):
         ones = np.ones((1, 100))
@@ -163,6 +165,7 @@ def one_step(model, optimizer, x, **options):
     return [new - old for new, old in zip(model.get_weights(), before)]
 
 
+@pytest.mark.medium(but=["native-AnalogTile-dense"])
 @pytest.mark.slow(but=["native-AnalogTile-dense", "tensorflow-Crossbar-transposed"])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(

@@ -198,6 +198,7 @@ def network():
     return stack(layers.DepthwiseConv1D(2, name="taps"), layers.Dense(6, name="d"), shape=(3, 7))
 
 
+@pytest.mark.medium(but=["native-ideal"])
 @pytest.mark.parametrize("name", DESIGNS)
 @pytest.mark.slow(but=["native-*", "tensorflow-measured"])
 def test_arrays_make_another_chip_this_one_until_its_weights_change(path, name, tmp_path):

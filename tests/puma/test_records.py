@@ -48,6 +48,7 @@ def carry(source, target, way, folder):
     return status and status.expect_partial()
 
 
+@pytest.mark.medium(but=["sliced-checkpoint", "sliced-h5"])
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("design", [UNSEEDED, TILE], ids=["sliced", "tile"])
 def test_the_same_design_becomes_the_same_chip(design, way, tmp_path):

@@ -41,6 +41,7 @@ def test_the_front_is_that_of_all_choices():
     assert rising == sorted(set(rising)) and len(rising) > 1
 
 
+@pytest.mark.medium
 def test_a_rows_overrides_give_its_chip():
     model, x = stack(layers.Dense(5), layers.SimpleRNN(3), shape=(2, 12)), X.reshape(-1, 2, 12)
     model.compile("sgd", "mse", run_eagerly=True)

@@ -53,6 +53,7 @@ def test_every_instruction_set(isa, drop):
     assert_allclose(dense(kernel, tile)(x), reference.dense(x, kernel, tile), atol=2e-5)
 
 
+@pytest.mark.medium(but=["native-changes0-None-unit_column"])
 @pytest.mark.slow(
     but=[
         "native-changes1-global-differential",
@@ -120,6 +121,7 @@ def test_gradients_are_those_of_the_cells_and_zero_where_clipped(path):
     assert_allclose(to_kernel, reference.rounded(x.numpy(), 1, 3).T @ upstream, atol=1e-5)
 
 
+@pytest.mark.medium(but=["native-None"])
 @pytest.mark.parametrize("wires", [None, puma.Wires(1, 1)])
 def test_what_is_not_finite_gives_nan(path, wires):
     kernel, x = normal(6, 3), normal(4, 6)

@@ -28,6 +28,7 @@ def smoothed(design):
     return chip
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", DESIGNS)
 @pytest.mark.slow(but=["tile"])
 def test_xla_and_an_export_are_the_same_chip(name, tmp_path, monkeypatch):
@@ -54,6 +55,7 @@ def test_it_trains(way, strategy):
     assert max(losses[-1], chip.evaluate(X, X[:, :5], verbose=0)) < losses[0] / 5
 
 
+@pytest.mark.medium
 def test_a_run_on_an_unseeded_chip_resumes_bit_for_bit(tmp_path):
     design = varied(SMOOTH, device=puma.PCM())
     chip, other = smoothed(design), puma.convert(one_dense(6, 5), design)

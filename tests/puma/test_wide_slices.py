@@ -38,6 +38,7 @@ def load(file, is_built=True):
     return model
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("name", "is_built"), [*((f, True) for f in OLD_FORMATS), ("checkpoint", False)]
 )

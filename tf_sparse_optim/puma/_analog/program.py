@@ -26,7 +26,8 @@ class Tiling:
     """
 
     def __init__(self, depth: int, most: int) -> None:
-        self.depth, self.tiles = depth, max(ceil_div(depth, most), 1)
+        self.depth = depth = int(depth)  # TensorFlow 1 gives a `Dimension`.
+        self.tiles = max(ceil_div(depth, most), 1)
         self.rows = ceil_div(depth, self.tiles)
         self.short = self.tiles * self.rows - depth
         self.long = self.tiles - self.short
@@ -64,7 +65,7 @@ def _through_wires(g: tf.Tensor, tile: Fields, chip: Chip) -> tf.Tensor:
     if tile.wires is None:
         return g
     wires = dataclasses.replace(tile.wires, exact=False) if chip.is_fresh else tile.wires
-    *leading, columns = g.shape
+    *leading, columns = g.shape.as_list()
     width = min(tile.cols, columns)
     arrays = ceil_div(columns, width)
     # Empty columns go at the rows' open end, where they change nothing.
@@ -110,7 +111,7 @@ def _blockwise(
             return finish(targets, Held(given, given))
         if tile.device is None:
             return finish(targets, Held(targets, targets))
-        places = chip.places(targets, first, matrices.shape[-1])
+        places = chip.places(targets, first, int(matrices.shape[-1]))
         return finish(targets, tile.device._held(targets, chip, places))
 
     return by_columns(work, matrices, 2, tile.cols if tile.wires else 1), scale

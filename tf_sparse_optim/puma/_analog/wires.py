@@ -76,7 +76,7 @@ def _exact(g: tf.Tensor, row: float, col: float) -> tf.Tensor:
     `currents` are what each source drives through the cut if it is grounded, and `load` is `col`
     times the admittance that the cut sees. No resistance divides, so either may be 0.
     """
-    arrays, m, n = g.shape
+    arrays, m, n = g.shape.as_list()
     eye = tf.eye(n, batch_shape=[arrays], dtype=g.dtype)
     ladder, beside = np.append(np.full(n - 1, 2.0), 1), -tf.ones([arrays, n], g.dtype)
 

@@ -100,8 +100,8 @@ def _targets(codes: tf.Tensor, form: Format) -> tf.Tensor:
 
 
 def _at_the_adc(g: tf.Tensor, form: Format) -> tf.Tensor:
-    """In levels."""
-    return (g - form.g_min * form.crossbar.cancel_off_current) / form.g_step
+    """In levels. A graph would turn a division into this, and so round unlike eager code."""
+    return (g - form.g_min * form.crossbar.cancel_off_current) * (1 / form.g_step)
 
 
 def in_microsiemens(

@@ -25,7 +25,7 @@ def by_columns(
 
     Each entry of `x` takes `cells_each` cells. Blocks but the last are a `multiple` wide.
     """
-    *leading, columns = x.shape
+    *leading, columns = x.shape.as_list()
     cells = max(x.shape[:-1].num_elements() * cells_each, 1)
     width = max(_BLOCK_CELLS // cells // multiple, 1) * multiple
     count = max(columns - 1, 0) // width

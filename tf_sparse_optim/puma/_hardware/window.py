@@ -15,7 +15,8 @@ import tensorflow as tf
 
 def shape_of(x: tf.Tensor) -> list[Any]:
     """The shape, as Python numbers where they are known."""
-    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+    sizes = enumerate(x.shape.as_list())
+    return [tf.shape(x)[axis] if size is None else size for axis, size in sizes]
 
 
 def ceil_div(a: int, b: int) -> int:
