@@ -30,7 +30,7 @@ puma-transformer: $(VENV)/.installed
 	.envs/hub/bin/python -m examples.puma_transformer
 
 test: $(VENV)/.installed
-	$(RUN) pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
+	$(RUN) pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (slow or medium)"
 
 test-all: $(VENV)/.installed
 	$(RUN) benchmarks.environments addons 2.16 2.21

@@ -85,6 +85,7 @@ def test_the_check_finds_a_known_offender():
     assert host_only(scatter) == {("ResourceScatterUpdate", "int64", "bool")}
 
 
+@pytest.mark.medium(but=["NovoGrad-"])
 @pytest.mark.slow(
     but=["SparseAdam-", "SparseFtrl-", "LAMB-", "NovoGrad-", "SparseAdagrad-rowwise*"]
 )
@@ -93,6 +94,7 @@ def test_rules(name, config, monkeypatch):
     check(create(name, config), monkeypatch)
 
 
+@pytest.mark.medium(but=["accumulation"])
 @pytest.mark.slow(but=["exact", "Lookahead", "sliced", "accumulation"])
 @pytest.mark.parametrize("stack", STACKS)
 def test_options_wrappers_and_slices(stack, monkeypatch):
@@ -129,6 +131,7 @@ def test_pooling_and_the_sampled_softmax(kind, monkeypatch):
     assert host_only(gradients) == set()
 
 
+@pytest.mark.medium(but=["1"])
 @pytest.mark.parametrize("min_count", [1, 3])
 def test_keyed_steps_and_the_journal(min_count, monkeypatch, tmp_path):
     monkeypatch.setenv("TF_SPARSE_OPTIM_NATIVE", "0")

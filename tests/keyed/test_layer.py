@@ -85,6 +85,7 @@ def alone(optimizer):
     return model_on(Keyed(8, 3, "truncated_normal", min_count=2, evict="lfu", ttl=6), optimizer)
 
 
+@pytest.mark.medium(but=["model-exact-alone"])
 @pytest.mark.slow(but=["model-exact-alone", "checkpoint-accumulation-collected"])
 @pytest.mark.parametrize("make", [alone, collected])
 @pytest.mark.parametrize("name", ["adam", "exact", "accumulation"])

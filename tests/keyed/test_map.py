@@ -93,6 +93,7 @@ TestAgainstADict.settings = settings(
 )
 
 
+@pytest.mark.medium
 @pytest.mark.slow(but=["*'lfu'*"])
 @pytest.mark.parametrize(
     "policy",

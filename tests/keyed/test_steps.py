@@ -23,6 +23,7 @@ def run(function, traced):
     return (tf.function(function, autograph=False) if traced else function)()
 
 
+@pytest.mark.medium(but=["native-eager"])
 @pytest.mark.parametrize("how", ["eager", "traced", "inner function"])
 def test_a_row_that_was_only_read_under_the_tape_stays(path, how):
     layer, optimizer = full_table()
@@ -44,6 +45,7 @@ def test_a_row_that_was_only_read_under_the_tape_stays(path, how):
     assert 3 in held(layer), "The step is over."
 
 
+@pytest.mark.medium(but=["native-eager"])
 @both_ways
 def test_the_gradients_of_two_tapes_are_one_step(path, traced):
     layer, optimizer = full_table()
@@ -76,6 +78,7 @@ def test_a_prediction_in_training_mode_leaves_rows_that_await_accumulation(trace
     assert held(layer) == {1, 2}
 
 
+@pytest.mark.medium(but=["native-after", "native-eager collection"])
 @pytest.mark.parametrize("how", ["collection", "eager collection", "before", "after", "weights"])
 def test_a_step_that_fails_on_another_feature_evicts_nothing(path, how):
     keyed, plain = Keyed(2, 1), tso.layers.EmbeddingBag(4, 1, name="plain")
@@ -108,6 +111,7 @@ def test_a_step_that_fails_on_another_feature_evicts_nothing(path, how):
 STOCK = {"adam": stock.Adam, "adagrad": stock.Adagrad, "default": keras.optimizers.RMSprop}
 
 
+@pytest.mark.medium(but=["adagrad-eager"])
 @pytest.mark.slow(but=["adam-traced", "adagrad-eager", "adagrad-built", "default-wrapped"])
 @pytest.mark.parametrize("how", ["eager", "traced", "built", "wrapped"])
 @pytest.mark.parametrize("kind", STOCK.values(), ids=STOCK)
@@ -138,6 +142,7 @@ class Untold(keras.Model):
         return self.table(keys)
 
 
+@pytest.mark.medium(but=["False"])
 @pytest.mark.parametrize("is_mirrored", [False, True])
 def test_a_subclassed_model_without_training_admits_keys_in_fit(strategy, is_mirrored):
     with (strategy if is_mirrored else tf.distribute.get_strategy()).scope():

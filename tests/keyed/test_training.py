@@ -37,6 +37,7 @@ def test_it_trains_as_a_plain_table_with_the_same_first_rows(path, optimizer):
     )
 
 
+@pytest.mark.medium(but=["native-exact"])
 @pytest.mark.slow(but=["native-exact", "native-average_of_lookahead", "tensorflow-accumulation"])
 @pytest.mark.parametrize("optimizer", STACKS.values(), ids=STACKS)
 def test_a_reused_row_is_as_good_as_an_unused_one(path, optimizer):
@@ -87,6 +88,7 @@ def test_a_trace_that_cannot_reset_a_later_optimizer_is_refused():
     assert held(layer) == {7} and later
 
 
+@pytest.mark.medium(but=["native-lru-inner function"])
 @pytest.mark.slow(but=["native-lru-inner function", "tensorflow-lfu-function"])
 @pytest.mark.parametrize("how", ["eager", "function", "inner function"])
 @pytest.mark.parametrize("evict", ["lru", "lfu"])

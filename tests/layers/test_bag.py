@@ -152,6 +152,7 @@ STACKS = {
 }
 
 
+@pytest.mark.medium(but=["native-global_clipnorm-function"])
 @pytest.mark.slow(
     but=[
         "native-exact-function",
@@ -201,6 +202,7 @@ def test_exact_mode_equals_dense_adam_with_lookups_in_between(is_weighted):
     support.assert_close(layer.get_weights(), oracle.weights, 1e-4)
 
 
+@pytest.mark.medium(but=["native-float64"])
 @pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16", "bfloat16", "float64"])
 def test_precisions(dtype):
     layer, [(ids, upstream)] = bag(dtype=dtype, combiner="mean"), batches(1)
@@ -233,6 +235,7 @@ def test_the_gradient_passes_through_a_traced_lookup():
     support.assert_close(layer.get_weights(), [TABLE - support.dense([sparse], [TABLE])[0]])
 
 
+@pytest.mark.medium(but=["native-shape0"])
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
 def test_no_ids(shape):
     layer, ids = bag(combiner="mean"), tf.zeros(shape, tf.int32)
@@ -246,6 +249,7 @@ def test_padding_that_holds_nan_is_not_read():
     support.assert_same([layer(tf.constant([[0, 1]]))], [TABLE[1:2]])
 
 
+@pytest.mark.medium(but=["native-False-23"])
 @pytest.mark.parametrize("bad", [-1, ROWS])
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_bad_id_is_named_and_nothing_is_written(bad, exact):

@@ -60,6 +60,7 @@ def test_ids_that_are_not_pooled_keep_their_shape():
     support.assert_same([found.flat_values, found.row_splits], [ITEMS[1:4], [0, 2, 3]])
 
 
+@pytest.mark.medium(but=["native-True-True"])
 @pytest.mark.slow(but=["native-True-True", "tensorflow-False-False"])
 @pytest.mark.parametrize("concatenate", [False, True])
 @pytest.mark.parametrize("exact", [False, True])
@@ -86,6 +87,7 @@ def test_a_shared_table_takes_one_step_on_the_sum_of_its_gradients(concatenate, 
     support.assert_close(layer.get_weights(), oracle.weights, 1e-4)
 
 
+@pytest.mark.medium(but=["native-eager"])
 @pytest.mark.parametrize("mode", ["eager", "static", "dynamic"])
 def test_a_feature_that_the_loss_does_not_use_touches_no_row(mode):
     layer, optimizer = collection(), tso.optimizers.SparseAdamW(0.1, weight_decay=0.5)
@@ -222,6 +224,7 @@ def test_from_keras_rs():
     )
 
 
+@pytest.mark.medium(but=["native-True"])
 @pytest.mark.parametrize("exact", [False, True])
 def test_results_do_not_depend_on_the_thread_count(native, monkeypatch, exact):
     ids, results = (RNG.random((3, 1024, 16)) ** 4 * 50_000).astype(int), []

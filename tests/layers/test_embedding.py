@@ -57,6 +57,7 @@ def test_a_bad_id_is_an_error_or_under_xla_nan(bad):
     assert_same([found], [[[1, 1], [np.nan] * 2]])
 
 
+@pytest.mark.medium(but=["False"])
 @pytest.mark.parametrize("jit", [False, True])
 def test_lookup_l2_is_the_regularizer_on_the_rows_looked_up(jit):
     models = [

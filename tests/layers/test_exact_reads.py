@@ -83,6 +83,7 @@ def test_fit_validation_and_a_predict_traced_before(path, options):
     compare(story, **options)
 
 
+@pytest.mark.medium
 def test_checkpoint_and_early_stopping(tmp_path):
     def story(model):
         stop = keras.callbacks.EarlyStopping(
@@ -101,6 +102,7 @@ def test_checkpoint_and_early_stopping(tmp_path):
     compare(story)
 
 
+@pytest.mark.medium
 def test_setting_weights_and_changing_the_optimizer_leave_no_debt():
     def story(model):
         steps(model)
@@ -129,6 +131,7 @@ def test_a_checkpoint_restores_over_unsettled_steps(tmp_path):
     compare(story)
 
 
+@pytest.mark.medium
 def test_save_and_export(tmp_path):
     def story(model):
         steps(model)
@@ -147,6 +150,7 @@ def test_save_and_export(tmp_path):
     compare(story)
 
 
+@pytest.mark.medium(but=["SparseSGD"])
 @pytest.mark.parametrize("rule", ["SparseAdam", "SparseSGD"])
 def test_a_custom_loop_neither_sweeps_nor_sees_stale_rows(rule):
     def story(model):
@@ -169,6 +173,7 @@ def test_a_custom_loop_neither_sweeps_nor_sees_stale_rows(rule):
     compare(story)
 
 
+@pytest.mark.medium(but=["1"])
 @pytest.mark.parametrize("per_call", [1, 2])
 def test_tied_weights_stay_right_and_are_named(per_call):
     class Tied(keras.Model):
@@ -206,6 +211,7 @@ def train_step(layer, optimizer, ids):
     optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights))
 
 
+@pytest.mark.medium(but=["native"])
 def test_a_thread_that_only_reads_changes_nothing(path):
     def story(model):
         layer, stop = model.get_layer("table"), threading.Event()
@@ -247,6 +253,7 @@ def test_a_read_in_the_middle_of_a_call_hides_no_later_step():
     compare(story)
 
 
+@pytest.mark.medium(but=["False"])
 @pytest.mark.filterwarnings("ignore:.*another exact optimizer")
 @pytest.mark.parametrize("is_exact", [False, True])
 def test_two_optimizers_share_a_table_in_one_function(is_exact):
@@ -283,6 +290,7 @@ def test_going_back_to_an_earlier_optimizer_within_a_traced_loop():
         compare(story)
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore:.*older tf.data")
 def test_a_dataset_from_before_the_optimizer_sees_no_stale_row():
     def story(model):
@@ -326,6 +334,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.medium(but=["recomputed-False"])
 @pytest.mark.slow(but=["twice-True", "loop-True", "recomputed-False"])
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize("lookup", LOOKUPS)

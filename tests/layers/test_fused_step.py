@@ -86,6 +86,7 @@ def computed(function):
     return found
 
 
+@pytest.mark.medium(but=["accumulation_clipped", "exact_accumulation"])
 @pytest.mark.parametrize("case", CASES)
 def test_it_equals_the_oracle_and_stays_fused(case, strategy):
     if case == "loss_scaling" and not KERAS_3:
@@ -107,6 +108,7 @@ def test_it_equals_the_oracle_and_stays_fused(case, strategy):
     assert not kinds & {"GatherV2", "ResourceGather", "Unique", "UnsortedSegmentSum"}
 
 
+@pytest.mark.medium
 def test_noise_has_a_row_only_for_each_distinct_id(strategy, monkeypatch):
     found = []
     for switch in "01":
@@ -119,6 +121,7 @@ def test_noise_has_a_row_only_for_each_distinct_id(strategy, monkeypatch):
     assert all(op.outputs[0].shape.rank == 1 for op in ops if op.type == "GatherV2")
 
 
+@pytest.mark.medium(but=["global_clipnorm"])
 @pytest.mark.parametrize("case", ["global_clipnorm", "accumulation_clipped", "trained_weights"])
 def test_threads_and_instruction_sets_change_no_bit(case, strategy, monkeypatch):
     found = []
@@ -131,6 +134,7 @@ def test_threads_and_instruction_sets_change_no_bit(case, strategy, monkeypatch)
     assert_same(found[1] + found[2], found[0] * 2)
 
 
+@pytest.mark.medium
 @pytest.mark.skipif(not KERAS_3, reason="Needs Keras 3.")
 def test_loss_scaling_skips_a_pooled_gradient_that_is_not_finite(strategy):
     ours = Pooling("loss_scaling", strategy)

@@ -39,10 +39,12 @@ assert len(wrong) == 450 and not any(wrong)
 """
 
 
+@pytest.mark.medium
 def test_threads_look_up_a_table_whose_buffer_is_shared(native):
     run_python("-c", THREADS, env={**os.environ, "TF_NUM_INTEROP_THREADS": "8"})
 
 
+@pytest.mark.medium(but=["int64-16777216.0-Embedding"])
 @pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
 @pytest.mark.parametrize(("dtype", "bad"), [(None, 2**24 + 1), (None, np.nan), ("int64", 2.0**24)])
 def test_an_id_that_a_float_may_have_changed_is_refused(kind, dtype, bad):
@@ -54,6 +56,7 @@ def test_an_id_that_a_float_may_have_changed_is_refused(kind, dtype, bad):
         model.predict(np.array([[bad]]), verbose=0)
 
 
+@pytest.mark.medium(but=["native-False"])
 @pytest.mark.parametrize("is_keyed", [False, True])
 def test_a_feature_that_is_not_pooled_keeps_its_mask(path, is_keyed, tmp_path):
     table = Embedding(5, 2, keras.initializers.Constant(ROWS.tolist()), mask_zero=True)
@@ -118,6 +121,7 @@ def test_models_that_a_function_named_from_config_loads_share_nothing(tmp_path):
     assert len({id(each.weights[0]) for each in from_config()}) == 4
 
 
+@pytest.mark.medium(but=["shared-Embedding"])
 @pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
 @pytest.mark.parametrize("ids", [[[1], [2]], [[1], [1]]], ids=["apart", "shared"])
 def test_lookup_l2_on_two_replicas_is_as_on_one(strategy, kind, ids):
@@ -129,6 +133,7 @@ def test_lookup_l2_on_two_replicas_is_as_on_one(strategy, kind, ids):
     assert KERAS_3 or history["loss"] == [len(np.unique(ids))]
 
 
+@pytest.mark.medium(but=["native-exact-eager", "tensorflow-bag-eager"])
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 @pytest.mark.parametrize("kind", ["bag", "keyed", "exact"])
 def test_forward_mode_differentiation(path, kind, traced):

@@ -66,6 +66,7 @@ def test_a_bad_id_in_a_compiled_fit_does_not_ruin_what_a_stock_optimizer_trains(
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
 
 
+@pytest.mark.medium(but=["end of fit"])
 @pytest.mark.parametrize("place", [1, 2], ids=["next step", "end of fit"])
 def test_a_bad_id_in_a_compiled_fit_writes_nothing_and_is_raised(place):
     ids, y = np.array([[0, 1], [1, 2], [2, 3]]), np.zeros(3)
@@ -105,6 +106,7 @@ def tower():
     )
 
 
+@pytest.mark.medium(but=["eager"])
 @pytest.mark.parametrize("how", ["traced", "eager", "second device"])
 def test_a_compiled_tower_trains_as_a_plain_one(how, tmp_path):
     rng, found = np.random.default_rng(0), []

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import ROOT, run_python
 
+pytest.importorskip("auditwheel", reason="Only the development environment has the build tools.")
 pytestmark = pytest.mark.slow
 
 # Other tests cover the optimized code, which takes several times as long to compile.

@@ -38,6 +38,14 @@ def expected(write, table, ids, updates):
     return table
 
 
+@pytest.mark.medium(
+    but=[
+        "contiguous-eager-scatter_add",
+        "function-eager-scatter_update",
+        "sharded-eager-scatter_add",
+        "variable-eager-scatter_update",
+    ]
+)
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize(
     ("layout", "mode"),

@@ -54,6 +54,7 @@ def check_option(config, mode, name="SparseSGD"):
     assert_close(variables, oracle.average if config.get("use_ema") else oracle.weights)
 
 
+@pytest.mark.medium(but=["native-eager-clipnorm", "native-eager-clipvalue"])
 @pytest.mark.slow(but=["native-eager-*", "tensorflow-function-gradient_accumulation_steps*"])
 @pytest.mark.parametrize("config", OPTIONS, ids=label)
 @pytest.mark.parametrize("mode", ["eager", "function"])
@@ -140,6 +141,7 @@ def test_reset_slots_clears_nans(path, name, config):
     assert_same([a for a, _ in slots], [b for _, b in slots])
 
 
+@pytest.mark.medium(but=["native-function"])
 @pytest.mark.parametrize("mode", ["function", "xla"])
 def test_a_row_wise_constraint_leaves_idle_rows(path, mode):
     problem = Problem([(12, 7)])
@@ -172,6 +174,7 @@ def test_a_variable_listed_twice_gets_the_sum(path):
         assert_close([table], oracle.weights[:1])
 
 
+@pytest.mark.medium(but=["native-function"])
 @pytest.mark.parametrize("mode", ["function", "xla"])
 def test_bfloat16_keeps_steps_that_are_below_its_last_place(path, mode):
     table = variable(np.ones((3, 4096)).astype(tf.bfloat16.as_numpy_dtype))

@@ -30,6 +30,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.medium(but=["momentum-plain"])
 @pytest.mark.slow(but=["momentum-plain", "global_clipnorm-plain", "nesterov-noise"])
 @pytest.mark.parametrize("noise", ["plain", "noise"])
 @pytest.mark.parametrize("name", CHANGES)
@@ -209,6 +210,7 @@ def test_a_batch_as_large_as_the_width_brings_no_warning(path):
     assert not line.grows
 
 
+@pytest.mark.medium(but=["native-Embedding"])
 @pytest.mark.parametrize("layer", [tso.layers.Embedding, tso.layers.EmbeddingBag])
 def test_mirrored_exact_mode_brings_no_warning(path, strategy, layer):
     found = []

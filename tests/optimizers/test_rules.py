@@ -74,6 +74,16 @@ def test_under_xla(name, config):
     assert_close(variables, oracle.weights, 2e-5)
 
 
+@pytest.mark.medium(
+    but=[
+        "native-SparseAdadelta-epsilon",
+        "native-SparseAdamax-",
+        "native-SparseRMSprop-centered",
+        "native-SparseSGD-",
+        "tensorflow-SparseAdagrad-",
+        "tensorflow-SparseSGD-",
+    ]
+)
 @keras_3_only
 @cases([case for case in VARIANTS if case[0].startswith("Sparse")])
 def test_dense_gradients_give_the_numbers_of_keras_3(path, name, config):

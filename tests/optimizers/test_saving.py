@@ -106,6 +106,7 @@ def load(kind, file):
     return model
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("every_format", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_resuming(tmp_path, every_format):

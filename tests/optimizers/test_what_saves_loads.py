@@ -59,7 +59,7 @@ def test_keras_2_resumes_from_a_keras_file(tmp_path, case):
 
 
 @keras_2_only
-@pytest.mark.slow(but=["MovingAverage"])
+@pytest.mark.slow(but=["everything"])
 @pytest.mark.parametrize("kind", ["everything", "lean", "MovingAverage"])
 def test_a_saved_model_of_keras_2_serves_and_trains_only_after_compile(tmp_path, kind):
     model = train(compiled(kind))
@@ -81,8 +81,9 @@ def test_a_saved_model_that_has_not_trained_loses_nothing(tmp_path):
 
 
 @keras_2_only
-def test_an_h5_file_whose_state_does_not_fit_refuses_to_train(tmp_path):
-    model = train(compiled("SparseAdam"))
+@pytest.mark.parametrize("kind", ["SparseAdam", "everything"])
+def test_an_h5_file_whose_state_does_not_fit_refuses_to_train(tmp_path, kind):
+    model = train(compiled(kind))
     model.get_layer("out").trainable = False
     with pytest.raises(RuntimeError, match="without its optimizer's state"):
         train(reloaded(model, tmp_path / "m.h5"))
@@ -235,6 +236,7 @@ EXPORTED = {
 }
 
 
+@pytest.mark.medium(but=["False-exact"])
 @pytest.mark.parametrize("kind", EXPORTED)
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_a_module_that_trains_exports_without_signatures(tmp_path, kind, is_nested):

@@ -88,6 +88,7 @@ def check(optimizer, name, config, wrappers, mode, sparse=1):
         assert_close(variables, reference.average, 2e-5)
 
 
+@pytest.mark.medium(but=["native-function-VariableClipping"])
 @pytest.mark.slow(but=["native-function-*", "tensorflow-eager-Lookahead"])
 @each_wrapper
 @pytest.mark.parametrize("mode", ["eager", "function"])
@@ -101,11 +102,13 @@ def test_under_xla(wrapper):
     check(create("SparseAdam", {}), "SparseAdam", {}, [wrapper], "xla")
 
 
+@pytest.mark.medium(but=["VariableClipping"])
 @each_wrapper
 def test_around_a_lazy_stock_optimizer(wrapper):
     check(stock.SGD(0.05), "SparseSGD", {}, [wrapper], "function")
 
 
+@pytest.mark.medium(but=["Lookahead"])
 @pytest.mark.parametrize("wrapper", ["MovingAverage", "Lookahead"])
 def test_around_optimizers_that_move_every_row(wrapper):
     config = {"exact": True, "epsilon": 1e-3}
@@ -156,6 +159,7 @@ def test_num_updates_may_be_a_variable():
     assert optimizer.get_config()["num_updates"] == 8
 
 
+@pytest.mark.medium(but=["SGD-MovingAverage"])
 @pytest.mark.slow(but=["SparseSGD-Lookahead", "SGD-MovingAverage"])
 @each_wrapper
 @pytest.mark.parametrize("inner", [tso.optimizers.SparseSGD, stock.SGD])

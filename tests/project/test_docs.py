@@ -26,6 +26,7 @@ def run_snippets(page, folder):
     return names
 
 
+@pytest.mark.medium
 @pages([page for page in PAGES if SNIPPET.search(page.read_text())])
 def test_snippets_run_in_order(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/fixtures/addons", tmp_path / "checkpoints")

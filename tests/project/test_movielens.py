@@ -11,6 +11,7 @@ from tests.support import keras_3_only, run_python
 pytestmark = keras_3_only
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("compare", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_example_beats_the_mean(tmp_path, compare):
     plot = tmp_path / "plot.png"
@@ -25,9 +26,9 @@ def test_the_example_beats_the_mean(tmp_path, compare):
 def test_a_keyed_table_learns_a_stream_and_a_second_process_follows(tmp_path):
     flags = ["--ratings=20000", f"--plot={tmp_path / 'plot.png'}"]
     report = run_python("-m", "examples.live_movielens", *flags).stdout
-    mean, full, hashed, *keyed = map(float, re.findall(r"  (\d\.\d{3})\b", report))
+    mean, full, hashed, *keyed = map(float, re.findall(r"\| (\d\.\d{3}) ", report))
     assert len(keyed) == 2 and max(full, *keyed) < hashed < mean
-    assert float(re.search(r"differ by at most (.*)\.", report)[1]) < 1e-6
+    assert 0 < float(re.search(r"differ by at most (.*)\.", report)[1]) < 1e-4  # It holds int8.
 
 
 @pytest.mark.slow
@@ -50,12 +51,12 @@ def test_exact_mode_ends_at_the_dense_weights(monkeypatch):
 def test_pooled_ranking_is_as_good_as_with_stock_layers():
     flags = ["--keras_rs"] if importlib.util.find_spec("keras_rs") else []
     report = run_python("-m", "examples.ranking", "--rows=9067", "--epochs=1", *flags).stdout
-    mean, stock, *ours = map(float, re.findall(r"  (\d\.\d{3})\b", report))
+    mean, stock, *ours = map(float, re.findall(r"\| (\d\.\d{3}) ", report))
     assert len(ours) == 2 + len(flags) and max(ours) < stock + 0.01 < mean - 0.1
 
 
 @pytest.mark.slow
 def test_sampled_retrieval_has_the_recall_that_the_manual_states():
     report = run_python("-m", "examples.retrieval").stdout
-    popular, full, sampled = map(float, re.findall(r"  (\d\.\d{3})\b", report))
+    popular, full, sampled = map(float, re.findall(r"\| (\d\.\d{3}) ", report))
     assert sampled > max(0.8 * full, 1.5 * popular)

@@ -72,6 +72,7 @@ RELEVANT = [RNG.permutation(12)[: RNG.integers(0, 4)].tolist() for _ in QUERIES]
 RANKED = np.argsort(-QUERIES @ ROWS.T)
 
 
+@pytest.mark.medium(but=["padded"])
 @pytest.mark.parametrize("form", ["one", "padded", "ragged", "xla"])
 def test_in_compile_and_saved(tmp_path, form):
     queries = keras.Input([3])

@@ -26,6 +26,7 @@ def call(layer, labels=LABELS, **options):
     return losses, tape.gradient(losses, layer.trainable_weights)[0]
 
 
+@pytest.mark.medium(but=["mixed-plain"])
 @pytest.mark.parametrize("kind", ["plain", "xla", "keyed"])
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_the_loss_and_its_gradient_follow_the_formula(sampler, kind):
@@ -59,6 +60,7 @@ def test_logits_have_the_temperature_and_zeros_a_tame_gradient():
     )
 
 
+@pytest.mark.medium(but=["uncorrected"])
 @pytest.mark.parametrize("sampler", ["in_batch", "mixed", "uncorrected"])
 def test_only_the_correction_leads_to_the_full_softmaxs_solution(sampler, monkeypatch):
     """That is the labels' own distribution, given the context."""
@@ -184,6 +186,7 @@ def fit(model, epochs=1):
     return model.fit(PAIRS, np.zeros(48), 16, epochs, 0, shuffle=False).history["loss"]
 
 
+@pytest.mark.medium(but=["checkpoints-False"])
 @pytest.mark.slow(but=["file-True", "checkpoints-False"])
 @pytest.mark.parametrize("keyed", [False, True])
 @pytest.mark.parametrize("way", ["file", "checkpoints"])
@@ -204,6 +207,7 @@ def test_learns_and_resumes(tmp_path, way, keyed):
     assert ours[-1] < 0.7 * first
 
 
+@pytest.mark.medium(but=["False"])
 @pytest.mark.parametrize("keyed", [False, True])
 def test_resize_keeps_the_estimate(keyed):
     fit(model := model_of(keyed))
@@ -214,6 +218,7 @@ def test_resize_keeps_the_estimate(keyed):
     assert np.isfinite(fit(grown))
 
 
+@pytest.mark.medium
 @pytest.mark.slow(but=["False"])
 @pytest.mark.parametrize("keyed", [False, True])
 def test_replicas_keep_one_estimate_of_the_whole_batch(strategy, keyed):

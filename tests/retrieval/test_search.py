@@ -54,12 +54,14 @@ def check(queries, rows, k, ids, score, excluded):
     assert_best(found, queries, rows, k, ids, score, excluded)
 
 
+@pytest.mark.medium(but=["baseline"])
 @hypothesis.settings(max_examples=2 * hypothesis.settings().max_examples)
 @hypothesis.given(searches())
 def test_the_kernel_equals_a_float64_search(isa, case):
     check(*case)
 
 
+@pytest.mark.medium(but=["native"])
 @hypothesis.given(searches())
 def test_small_blocks_equal_a_float64_search(path, monkeypatch, case):
     monkeypatch.setattr(search, "_ELEMENTS", 300 * case[1].shape[1])
@@ -99,6 +101,7 @@ def test_the_bits_depend_on_no_instruction_set_thread_count_or_batch(native, mon
         assert_same(layer(queries[:batch]), [each[:batch] for each in expected])
 
 
+@pytest.mark.medium(but=["native-dot-9"])
 @pytest.mark.parametrize("batch", [1, 9])
 @pytest.mark.parametrize("score", search.SCORES)
 def test_ties_go_to_the_lower_id_or_key(path, batch, score):

@@ -52,6 +52,7 @@ def test_types_and_padding(path, dtype, mode):
     assert_best(found, QUERIES, stored, 7, range(1, 600), excluded=LISTS)
 
 
+@pytest.mark.medium(but=["native-eager"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_keyed_table_returns_its_live_keys(path, mode):
     table = keyed_of(KEYS, ROWS, 700, ttl=2)
@@ -169,6 +170,7 @@ def searcher(table):
     return keras.Model([queries, seen], list(TopK(table, 4, score="cosine")(queries, exclude=seen)))
 
 
+@pytest.mark.medium(but=["False"])
 @pytest.mark.parametrize("keyed", [False, True])
 def test_predicts_saves_and_resizes(tmp_path, keyed):
     ids = KEYS if keyed else np.arange(600)

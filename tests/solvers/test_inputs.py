@@ -19,6 +19,7 @@ SOLVERS = {
 }
 
 
+@pytest.mark.medium(but=["kmeans steps"])
 @pytest.mark.parametrize(("make", "fit"), SOLVERS.values(), ids=SOLVERS)
 def test_data_frames(make, fit):
     pd = pytest.importorskip("pandas")
@@ -34,6 +35,7 @@ def test_data_frames(make, fit):
             fit(model, x)
 
 
+@pytest.mark.medium(but=["names0-sdca", "names1-sdca"])
 @pytest.mark.parametrize(("make", "fit"), SOLVERS.values(), ids=SOLVERS)
 @pytest.mark.parametrize("names", [["a", "b", "c"], [3, 1, 2], [("a", 1), ("a", 2), ("b", 1)]])
 def test_a_restored_solver_knows_its_columns(make, fit, names, tmp_path):
