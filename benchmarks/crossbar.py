@@ -6,7 +6,6 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -59,12 +58,6 @@ def _compare(
     return timing.table(["", "ms", "x float32"], [[name, t, t / base] for name, t in times.items()])
 
 
-def _peak_megabytes() -> float | str:
-    """From Linux's own count: `getrusage` would start from the parent's peak."""
-    status = Path("/proc/self/status")
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024 if status.exists() else "-"
-
-
 def _evaluate_cnn() -> list[list[Any]]:
     """Runs in a process of its own, whose peak memory then says what evaluation needs."""
     images, _ = puma_fashion_mnist.scaled(fashion_mnist_data.load()[1])
@@ -76,7 +69,7 @@ def _evaluate_cnn() -> list[list[Any]]:
         predict = functools.partial(subject.predict, batch_size=250, verbose=0)
         calls = {str(n): functools.partial(predict, images[:n]) for n in (1000, 10_000)}
         few, many = timing.medians(calls).values()
-        rows.append([name, few, many, many / few, _peak_megabytes()])
+        rows.append([name, few, many, many / few, timing.resident_bytes("VmHWM") / 1e6])
     return rows
 
 

@@ -41,23 +41,18 @@ def _fit_beside_a_bare_step(workload: Pooled, rounds: int = 5, steps: int = 30) 
 
 def _megabytes_of_a_step(workload: Pooled) -> float:
     """How far a step raises the process's peak memory above what is held before it. Linux only."""
-    from pathlib import Path
 
     import tensorflow as tf
 
     from benchmarks.tensorflow_steps import pooled_model
 
-    def peak() -> int:
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-
     model, batches = pooled_model("adagrad_rowwise", workload)
     step = tf.function(model.train_step, reduce_retracing=True)
     for size in (1, 2):  # Tracing takes memory too.
         step(tuple(ids[:, :size] for ids in batches[0]))
-    Path("/proc/self/clear_refs").write_text("5")
-    before = peak()
+    before = timing.reset_peak()
     step(batches[0])
-    return (peak() - before) / 1024
+    return (timing.resident_bytes("VmHWM") - before) / 1e6
 
 
 def _milliseconds(workload: Pooled) -> float:

@@ -4,7 +4,6 @@ import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ SETTINGS = {
 
 
 def _gigabytes(field: str) -> float:
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e9
+    return timing.resident_bytes(field) / 1e9
 
 
 def _expected(name: str, targets: np.ndarray) -> np.ndarray:

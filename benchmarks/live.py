@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -102,10 +101,6 @@ def steps() -> str:
     return timing.table(["", "ms a step", "x"], [[n, ms, ms / unit] for n, ms in times.items()])
 
 
-def _resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
 def stream() -> str:
     layer, lines, times = filled(STREAM_ROWS), [], []
     step = stepper(layer, adam_for(layer), partial(layer, training=True))
@@ -117,7 +112,7 @@ def stream() -> str:
         times.append(1e3 * (time.perf_counter() - began))
         if start + KEYS >= marks[0]:
             recent = statistics.median(times[-100:])
-            lines.append([f"{marks.pop(0):,}", recent, _resident_megabytes(), size])
+            lines.append([f"{marks.pop(0):,}", recent, timing.resident_bytes("VmRSS") / 1e6, size])
     assert layer.statistics().admitted >= STREAM_KEYS and layer.size() == STREAM_ROWS
     return timing.table(["keys so far", "ms a step", "process, MB", "map, bytes a row"], lines)
 

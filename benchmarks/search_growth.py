@@ -3,15 +3,9 @@
 import ctypes
 import functools
 import os
-import re
-from pathlib import Path
 from unittest import mock
 
 from benchmarks import search, timing
-
-
-def megabytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1e3
 
 
 def run() -> dict[str, str]:
@@ -21,9 +15,8 @@ def run() -> dict[str, str]:
             small, large = search.searcher(rows[: len(rows) // 10]), search.searcher(rows)
             large.get_concrete_function(queries), small(queries[:1])
             ctypes.CDLL(None).malloc_trim(0)  # Memory that is used again would not show.
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-            before, _ = megabytes("VmRSS"), large(queries)
-            added, _ = megabytes("VmHWM") - before, small(queries)
+            before, _ = timing.reset_peak(), large(queries)
+            added, _ = (timing.resident_bytes("VmHWM") - before) / 1e6, small(queries)
         calls = [functools.partial(find, queries) for find in (small, large)]
         turns = [[timing.median_ms(call, 0.3) for call in calls] for _ in range(rounds)]
         few, many = map(timing.Turns, zip(*turns))

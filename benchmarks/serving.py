@@ -57,9 +57,7 @@ _server: dict[str, Any] = {}
 
 def _start(folder: str) -> None:
     tso.layers.EmbeddingBag(1, 1)(tf.zeros([1, 1], tf.int64))
-    with open("/proc/self/clear_refs", "w") as peak:  # It would count the parent's.
-        peak.write("5")
-    _server["before"] = timing.resident_bytes("VmRSS")
+    _server["before"] = timing.reset_peak()  # It would count the parent's.
     model = keras.models.load_model(f"{folder}/int8.keras")
     _server.update(live=tso.tables.LiveModel(model, f"{folder}/saves"), pauses=[])
     usual = _server["live"]._lock.writing

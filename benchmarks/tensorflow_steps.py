@@ -157,9 +157,12 @@ def _dlrm(name: str, workload: Pooled) -> Callable[[], object]:
     batches = [{"dense": dense, **dict(zip(ids, each))} for each in workload.batches()]
     x = {feature: np.stack([batch[feature] for batch in batches]) for feature in inputs}
     data = tf.data.Dataset.from_tensor_slices((x, [labels] * len(batches))).cache().repeat()
+    options = tf.data.Options()
+    options.autotune.enabled = False  # A finished iterator may wait seconds for its tuning thread.
+    data = data.with_options(options)
 
-    def epoch() -> None:
-        model.fit(data.prefetch(2), steps_per_epoch=steps, shuffle=False, verbose=0)
+    def epoch(**more: Any) -> None:
+        model.fit(data.prefetch(2), steps_per_epoch=steps, shuffle=False, verbose=0, **more)
 
     epoch.steps = steps
     return epoch

@@ -74,3 +74,10 @@ def resident_bytes(kind: str) -> int:
     """Of this process: "VmRSS" is now, and "VmHWM" the peak."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(kind))
+
+
+def reset_peak() -> int:
+    """Makes the peak of this process what it holds now, and returns those bytes."""
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+    return resident_bytes("VmRSS")

@@ -74,6 +74,7 @@ class Pooled:
 
 
 TOWER = (512, 256)  # A DLRM's hidden layers.
+_KEPT_BYTES = 5e9  # A process that holds more is started anew, as oneDNN's allocator never frees.
 
 
 class Peers(contextlib.ExitStack):
@@ -111,8 +112,9 @@ class Peers(contextlib.ExitStack):
             [self._ask(environment, "time", name, seconds) for environment, name in named.values()]
             for _ in range(7)
         ]
-        for environment in self._processes:
-            self._ask(environment, "forget")
+        for environment in list(self._processes):
+            if self._ask(environment, "forget") > _KEPT_BYTES:
+                self._processes.pop(environment).communicate()
         found = dict(zip(named, map(timing.Turns, zip(*rounds))))
         print(workload, {name: round(turns.median, 3) for name, turns in found.items()}, flush=True)
         return found
@@ -133,4 +135,5 @@ def serve(make_step: Callable[[str, Any], Callable[[], object]]) -> None:
             time.sleep(0.03)  # Until its threads stop spinning.
         else:
             steps.clear(), gc.collect()
+            answer = timing.resident_bytes("VmRSS")
         print(json.dumps(answer), file=answers, flush=True)

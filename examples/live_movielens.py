@@ -18,6 +18,7 @@ import tensorflow as tf
 from absl import app, flags
 
 import tf_sparse_optim as tso
+from examples import reporting
 
 FLAGS, keras = flags.FLAGS, tf.keras
 BATCH, WIDTH, SAVE_EVERY = 64, 8, 50
@@ -135,12 +136,12 @@ def main(_: list[str]) -> None:
         followed = server.result()
 
     stars = np.concatenate([each for _, each in batches])
-    print(f"\n{'':20}{'RMSE':>8}\n{'predicting the mean':20}{stars.std():8.3f}")
-    for name, each in errors.items():
-        print(f"{name:20}{each.mean() ** 0.5:8.3f}")
+    found = {"predicting the mean": stars.std(), **{n: e.mean() ** 0.5 for n, e in errors.items()}}
+    rows = [[name, f"{error:.3f}"] for name, error in found.items()]
+    reporting.table(FLAGS, "live_movielens", ["", "RMSE of each next batch"], rows)
     gap = max(abs(error - errors["keyed, lru"][step]) for step, error in followed.items())
-    print(f"\nThe int8 server saw {len(followed)} saves. Its errors differ by at most {gap:.1g}.")
-    plot(errors, Path(FLAGS.plot))
+    print(f"The int8 server saw {len(followed)} saves. Its errors differ by at most {gap:.1g}.")
+    plot(errors, reporting.image(FLAGS, "live_movielens") if FLAGS.docs else Path(FLAGS.plot))
 
 
 if __name__ == "__main__":
@@ -148,4 +149,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("ratings", 100_004, "How many to learn.", lower_bound=4 * BATCH)
     flags.DEFINE_float("learning_rate", 0.2, "Adagrad's.", lower_bound=0)
     flags.DEFINE_string("plot", "out/live_movielens.png", "Where to save the plot.")
+    flags.DEFINE_bool("docs", False, "Rewrites the manual's results.")
     app.run(main)

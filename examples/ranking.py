@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import app, flags
 
 import tf_sparse_optim as tso
-from examples import movielens_histories
+from examples import movielens_histories, reporting
 
 keras = tf.keras
 FLAGS = flags.FLAGS
@@ -73,8 +73,7 @@ def main(_: list[str]) -> None:
             tso.optimizers.SparseAdam(rate, exact=True),
         )
     mean = float(train["stars"].mean())
-    print(f"{'':28}{'test RMSE':>10}{'ms a step':>11}")
-    print(f"{'predicting the mean':28}{np.sqrt(np.mean((test['stars'] - mean) ** 2)):10.3f}")
+    rows = [["predicting the mean", f"{np.sqrt(np.mean((test['stars'] - mean) ** 2)):.3f}", ""]]
     for label, (embed, optimizer) in runs.items():
         keras.utils.set_random_seed(0)
         model = ranker(embed, FLAGS.rows, FLAGS.width, mean)
@@ -84,7 +83,8 @@ def main(_: list[str]) -> None:
         x, x_test = ({name: part[name] for name in SHAPES} for part in (train, test))
         milliseconds = movielens_histories.fit(model, x, train["stars"], FLAGS.epochs)
         errors = model.predict_on_batch(x_test)[:, 0] - test["stars"]
-        print(f"{label:28}{np.sqrt(np.mean(errors**2)):10.3f}{milliseconds:11.2f}", flush=True)
+        rows.append([label, f"{np.sqrt(np.mean(errors**2)):.3f}", f"{milliseconds:.1f}"])
+    reporting.table(FLAGS, "ranking", ["", "test RMSE", "ms a step"], rows)
 
 
 if __name__ == "__main__":
@@ -92,4 +92,5 @@ if __name__ == "__main__":
     flags.DEFINE_integer("width", 32, "Width of every table.", lower_bound=1)
     flags.DEFINE_integer("epochs", 2, "Passes over the ratings.", lower_bound=1)
     flags.DEFINE_bool("keras_rs", False, "Adds a run with keras-rs's layers.")
+    flags.DEFINE_bool("docs", False, "Rewrites the manual's results.")
     app.run(main)

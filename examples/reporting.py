@@ -1,8 +1,9 @@
-"""Where the chip's examples put their results: on the screen and in a folder, or in the manual."""
+"""Where the examples put their results: on the screen and in a folder, or in the manual."""
 
 import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import timing
 from benchmarks.__main__ import fill
@@ -16,15 +17,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def image(args: argparse.Namespace, name: str) -> Path:
+def image(args: Any, name: str) -> Path:
     folder = ROOT / "docs/images" if args.docs else args.out
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{name}.png"
 
 
-def table(
-    args: argparse.Namespace, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]
-) -> None:
+def table(args: Any, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     text = timing.table(header, rows)
     print(f"\n{text}\n", flush=True)
     if args.docs:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from absl import app, flags
 
 import tf_sparse_optim as tso
-from examples import movielens_histories
+from examples import movielens_histories, reporting
 
 keras = tf.keras
 FLAGS = flags.FLAGS
@@ -61,9 +61,8 @@ def best(model: Any, history: np.ndarray) -> np.ndarray:
 
 def main(_: list[str]) -> None:
     train, test = movielens_histories.load()
-    print(f"{'':30}{f'recall at {TOP}':>14}{'ms a step':>11}")
     popular = np.argsort(-np.bincount(train["movie"]))[:TOP]
-    print(f"{'the most rated movies':30}{np.isin(test['movie'], popular).mean():14.3f}")
+    rows = [["the most rated movies", f"{np.isin(test['movie'], popular).mean():.3f}", ""]]
     for label, make, optimizer in (
         ("stock layers, full softmax", Full, keras.optimizers.Adam),
         ("SampledSoftmax, SparseAdam", Sampled, tso.optimizers.SparseAdam),
@@ -73,11 +72,13 @@ def main(_: list[str]) -> None:
         model.compile(optimizer(0.01), lambda _, losses: losses)
         milliseconds = movielens_histories.fit(model, x, train["stars"], FLAGS.epochs)
         recall = np.mean((best(model, test["history"]) == test["movie"][:, None]).any(axis=1))
-        print(f"{label:30}{recall:14.3f}{milliseconds:11.2f}", flush=True)
+        rows.append([label, f"{recall:.3f}", f"{milliseconds:.1f}"])
+    reporting.table(FLAGS, "retrieval", ["", f"recall at {TOP}", "ms a step"], rows)
 
 
 if __name__ == "__main__":
     flags.DEFINE_integer("width", 32, "Width of the table.", lower_bound=1)
     flags.DEFINE_integer("epochs", 3, "Passes over the ratings.", lower_bound=1)
     flags.DEFINE_bool("keras_rs", False, "Retrieves with keras-rs.")
+    flags.DEFINE_bool("docs", False, "Rewrites the manual's results.")
     app.run(main)

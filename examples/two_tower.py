@@ -84,9 +84,8 @@ def questions(data: interactions.Interactions, seen: np.ndarray, relevant: np.nd
 def export(model: TwoTower, folder: str) -> None:
     """A SavedModel of stock ops, with the two tables and no optimizer."""
     served = tf.Module()
-    served.tables = [
-        getattr(t.embeddings, "value", t.embeddings) for t in (model.users, model.items)
-    ]
+    tables = model.users.embeddings, model.items.embeddings
+    served.tables = [it if isinstance(it, tf.Variable) else it.value for it in tables]
     signature = [
         tf.TensorSpec([None], tf.int64, "users"),
         tf.TensorSpec([], tf.int32, "k"),
