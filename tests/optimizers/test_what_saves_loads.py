@@ -75,6 +75,18 @@ def test_a_saved_model_of_keras_2_serves_and_trains_only_after_compile(tmp_path,
 
 
 @keras_2_only
+@pytest.mark.parametrize("wrap", [lambda it: it, ours.Lookahead], ids=["alone", "wrapped"])
+def test_a_saved_model_from_before_its_first_step_trains_once_its_state_is_set(tmp_path, wrap):
+    model = train(with_optimizer(wrap(ours.SparseAdam(0.05, gradient_accumulation_steps=4))))
+    loaded = reloaded(model, tmp_path / "saved")
+    loaded.optimizer.build(loaded.trainable_variables)
+    with pytest.raises(RuntimeError, match="without its optimizer's state"):
+        train(loaded)
+    loaded.optimizer.set_weights(model.optimizer.get_weights())
+    assert_close(train(loaded).weights, train(model).get_weights())
+
+
+@keras_2_only
 def test_a_saved_model_that_has_not_trained_loses_nothing(tmp_path):
     model = compiled("SparseAdam")
     assert outcome(train(reloaded(model, tmp_path / "saved"))) == outcome(train(model))

@@ -33,6 +33,11 @@ class _InOurOrder(list[np.ndarray]):
     """What `get_weights` returns, so that `set_weights` need not guess."""
 
 
+def _has_counted(weights: Iterable[np.ndarray]) -> bool:
+    """A step, or a call that accumulated gradients for the first one. Some counts start at -1."""
+    return any(it > 0 for it in map(np.asarray, weights) if it.dtype == np.int64 and not it.ndim)
+
+
 class HostOptimizer(keras.optimizers.legacy.Optimizer):
     _HAS_AGGREGATE_GRAD = True
 
@@ -167,15 +172,15 @@ class HostOptimizer(keras.optimizers.legacy.Optimizer):
         except ValueError:
             # Keras would log it, and hand over the model with a new optimizer.
             if stack.called_from(stack.LOADING):
-                counts = (it for it in map(np.asarray, weights) if it.dtype == np.int64)
-                self._state.is_lost = any(it for it in counts if not it.ndim)
+                self._state.is_lost = _has_counted(weights)
             raise
 
     def _lacks_its_state(self) -> bool:
         """Whether a file brought it without its state, and nothing has set that since."""
         if self._state.is_lost:
             with tf.init_scope():
-                self._state.is_lost = not keras.backend.get_value(self.iterations)
+                scalars = [it for it in self.weights if not it.shape.rank]
+                self._state.is_lost = not _has_counted(keras.backend.batch_get_value(scalars))
         return self._state.is_lost
 
     def _set_weights(self, weights: Sequence[np.ndarray]) -> None:
