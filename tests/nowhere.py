@@ -11,6 +11,8 @@ def never_run(reports):
         for case in ElementTree.parse(report).iter("testcase"):
             # A module that is skipped whole is reported as one case, which has no class name.
             owner, name = case.get("classname"), case.get("name").split("[")[0]
+            if name == "test_session":  # A helper of `tf.test.TestCase`, which skips itself.
+                continue
             test = f"{owner}.{name}" if owner else name
             seen.add(test)
             if case.find("skipped") is None:

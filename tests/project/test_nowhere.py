@@ -15,6 +15,9 @@ def test_in_one(case):
 
 @pytest.mark.skip
 def test_in_none(): ...
+
+@pytest.mark.skip
+def test_session(): ...
 """
 
 
