@@ -13,7 +13,9 @@ LABELS = {
 
 
 def run() -> dict[str, str]:
-    with Peers() as peers:
-        each = [peers.turns(workload, [LAZY, *LABELS], 0.15) for workload in WORKLOADS.values()]
-    rows = [[label, *(t[name] / t[LAZY] for t in each)] for name, label in LABELS.items()]
+    rows = []
+    for name, label in LABELS.items():
+        with Peers() as peers:  # One at a time: together they take 16 GB.
+            each = [peers.turns(workload, [LAZY, name], 0.15) for workload in WORKLOADS.values()]
+        rows.append([label, *(times[name] / times[LAZY] for times in each)])
     return {"adams": timing.table(["x the time of `SparseAdam`", *WORKLOADS], rows)}

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import timing
+from benchmarks.tensorflow_steps import untuned
 from tf_sparse_optim import native
 from tf_sparse_optim.optimizers import SparseAdam
 from tf_sparse_optim.puma import SlicedTraining, WriteModel
@@ -29,7 +30,7 @@ def _fit(optimizer: Any, use_native: bool = True, steps: int = STEPS) -> Callabl
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False)
     examples = rng.random((16, BATCH, 784), np.float32), rng.integers(0, 10, (16, BATCH))
-    data = tf.data.Dataset.from_tensor_slices(examples).repeat(steps // 16)
+    data = untuned(tf.data.Dataset.from_tensor_slices(examples).repeat(steps // 16))
     switch = mock.patch.dict(os.environ, TF_SPARSE_OPTIM_NATIVE="0")
     with contextlib.nullcontext() if use_native else switch:
         model.fit(data.take(1), verbose=0, shuffle=False)

@@ -135,6 +135,13 @@ def _floor(workload: Workload | Pooled) -> Callable[[], object]:
     return lambda state=state: traced(*next(batches))
 
 
+def untuned(data: tf.data.Dataset) -> tf.data.Dataset:
+    """A finished iterator may wait for its tuning thread for as long as it has run."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return data.with_options(options)
+
+
 def _dlrm(name: str, workload: Pooled) -> Callable[[], object]:
     """An epoch of `fit`. A name that ends in "tower" has constant rows in place of the tables."""
     keras, steps, (dense, labels) = tf.keras, 24, workload.dense_and_labels()
@@ -157,9 +164,7 @@ def _dlrm(name: str, workload: Pooled) -> Callable[[], object]:
     batches = [{"dense": dense, **dict(zip(ids, each))} for each in workload.batches()]
     x = {feature: np.stack([batch[feature] for batch in batches]) for feature in inputs}
     data = tf.data.Dataset.from_tensor_slices((x, [labels] * len(batches))).cache().repeat()
-    options = tf.data.Options()
-    options.autotune.enabled = False  # A finished iterator may wait seconds for its tuning thread.
-    data = data.with_options(options)
+    data = untuned(data)
 
     def epoch(**more: Any) -> None:
         model.fit(data.prefetch(2), steps_per_epoch=steps, shuffle=False, verbose=0, **more)
