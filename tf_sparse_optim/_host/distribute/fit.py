@@ -2,28 +2,25 @@
 
 import contextlib
 import functools
-import importlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from tf_sparse_optim._host.distribute.batches import count_of, shared_out
+from tf_sparse_optim._host.distribute.losses import distribute_metrics, weigh_by_shares, with_share
 from tf_sparse_optim._host.distribute.saving import refuse_callbacks
 from tf_sparse_optim._host.distribute.variables import holds_on_all_replicas
 from tf_sparse_optim._host.distribute.workers import Workers, names_of_shares
 from tf_sparse_optim._host.keras import stock
-from tf_sparse_optim._host.keras_api import KERAS_3, PACKAGE, keras
+from tf_sparse_optim._host.keras_api import KERAS_3, keras
 from tf_sparse_optim._host.patches import stack
 from tf_sparse_optim._host.patches.fit import models_in_training, running_fit
 from tf_sparse_optim._host.patches.methods import patched
 from tf_sparse_optim._host.tracing import in_xla
 
-# Private, as are the functions in them and the trainers' names for a step.
-_LOSSES = f"{PACKAGE.__name__}.src.{'losses.loss' if KERAS_3 else 'utils.losses_utils'}"
 _KERAS, _POLICY = ("keras.", "tf_keras."), tf.data.experimental.AutoShardPolicy
-_STEPS = ("one_step_on_data", "step_function")
+_STEPS = ("one_step_on_data", "step_function")  # Private: the trainers' names for a step.
 _PREDICTING = ("one_step_on_data_distributed", "predict_function")
 _OF_ALL = "tf_sparse_optim_of_all"  # Marks a log that needs no reducing.
 
@@ -67,7 +64,9 @@ class FitsOnWorkers(tf.distribute.MultiWorkerMirroredStrategy):
         step = tf.__internal__.autograph.tf_convert(
             fn, tf.__internal__.autograph.control_status_ctx(), convert_by_default=False
         )
-        model, replica = calls[0].f_locals["self"], threading.local()  # A thread is a replica's.
+        model = calls[0].f_locals["self"]
+        weigh_by_shares()
+        distribute_metrics(model, self)
         is_whole = not any(
             isinstance(it, tf.distribute.DistributedValues) for it in tf.nest.flatten(args)
         )
@@ -78,10 +77,10 @@ class FitsOnWorkers(tf.distribute.MultiWorkerMirroredStrategy):
             if share is None:
                 count = tf.cast(count_of(data), tf.float64)
                 share = count / tf.distribute.get_replica_context().all_reduce("sum", count)
-            replica.share = share
-            return step(data)
+            with with_share(share):
+                return step(data)
 
-        with _weighted_by_shares(replica), _keeping_statistics(model), _for_stock_optimizer(model):
+        with _keeping_statistics(model), _for_stock_optimizer(model):
             outputs = super().run(weighted, args, kwargs, options)
         is_prediction = any(stack.called_from(_KERAS, name) for name in _PREDICTING)
         return outputs if is_prediction else _logs_of_all(model, outputs)
@@ -136,31 +135,6 @@ def _for_stock_optimizer(model: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     check = optimizer.check_finite
     return patched(optimizer, "check_finite", lambda grads: holds_on_all_replicas(check(grads)))
-
-
-@contextlib.contextmanager
-def _weighted_by_shares(replica: Any) -> Iterator[None]:
-    """Keras takes the mean of the replicas' means, which is wrong if their batches differ."""
-    losses = importlib.import_module(_LOSSES)
-    if not hasattr(losses, "scale_loss_for_distribution"):
-        raise RuntimeError(
-            f"Keras {PACKAGE.__version__} does not average a loss over replicas. Run `pip install "
-            "--upgrade keras`, or write a custom loop."
-        )
-
-    def scale(loss: tf.Tensor) -> tf.Tensor:
-        return tf.math.multiply_no_nan(loss, tf.cast(replica.share, loss.dtype))
-
-    def unscale(loss: tf.Tensor) -> tf.Tensor:
-        # Keras 3 leaves the losses of no examples as a vector, whose mean is NaN.
-        loss = tf.reduce_sum(loss) if loss.shape.num_elements() == 0 else loss
-        return tf.math.divide_no_nan(loss, tf.cast(replica.share, loss.dtype))
-
-    with (
-        patched(losses, "scale_loss_for_distribution", scale),
-        patched(losses, "unscale_loss_for_distribution", unscale),
-    ):
-        yield
 
 
 @contextlib.contextmanager
