@@ -43,6 +43,10 @@ def _is_part() -> bool:
     return _replica.share is not None and not _replica.is_whole and replicas() > 1
 
 
+def _is_scalar(values: Any) -> bool:
+    return tf.is_tensor(values) and values.shape.rank == 0
+
+
 def _share(like: tf.Tensor) -> tf.Tensor:
     return tf.cast(_replica.share, like.dtype)
 
@@ -79,27 +83,28 @@ def _counted_as(value: tf.Tensor, loss: tf.Tensor) -> tf.Tensor:
 
 def _call(usual: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
     own = usual(loss, *args, **kwargs)
-    if not _is_part() or own.shape.rank != 0 or loss.reduction in (None, "none"):
+    if not _is_part() or not _is_scalar(own) or loss.reduction in (None, "none"):
         return own
     is_keras_2_sum = not KERAS_3 and loss.reduction == "sum"  # It logs a mean of those.
     if not _replica.was_scalar:
-        mean = tf.cast(_sum_of_all(own), own.dtype) / replicas() if is_keras_2_sum else None
-        return own if mean is None else _counted_as(mean, own)
+        if not is_keras_2_sum:
+            return own
+        return _counted_as(tf.cast(_sum_of_all(own), own.dtype) / replicas(), own)
     args, kwargs = tf.nest.map_structure(_whole, (args, kwargs))
     with with_share(1.0, is_whole=True):
         whole = usual(loss, *args, **kwargs)
-    if KERAS_3 or is_keras_2_sum:
-        return _counted_as(whole / replicas() if is_keras_2_sum else whole * _share(whole), whole)
+    if KERAS_3:
+        return _counted_as(whole * _share(whole), whole)
+    if is_keras_2_sum:
+        return _counted_as(whole / replicas(), whole)
     return _counted_as(whole, tf.math.divide_no_nan(whole, _share(whole)))  # Keras 2 scales it.
 
 
 def _scale(usual: Callable[..., Any], loss: tf.Tensor) -> tf.Tensor:
-    return usual(loss) if _replica.share is None else tf.math.multiply_no_nan(loss, _share(loss))
+    return tf.math.multiply_no_nan(loss, _share(loss))
 
 
 def _unscale(usual: Callable[..., Any], loss: tf.Tensor) -> tf.Tensor:
-    if _replica.share is None:
-        return usual(loss)
     # Keras 3 leaves the losses of no examples as a vector, whose mean is NaN.
     loss = tf.reduce_sum(loss) if loss.shape.num_elements() == 0 else loss
     return tf.math.divide_no_nan(loss, _share(loss))
@@ -107,7 +112,7 @@ def _unscale(usual: Callable[..., Any], loss: tf.Tensor) -> tf.Tensor:
 
 def _reduce(usual: Callable[..., Any], values: Any, **how: Any) -> Any:
     """In Keras 3, a mean counts by its divisor."""
-    _replica.was_scalar, reduction = len(values.shape) == 0, how["reduction"]
+    _replica.was_scalar, reduction = _is_scalar(values), how["reduction"]
     weights, mask = how["sample_weight"], how["mask"]
     if not _is_part() or _replica.was_scalar or reduction in (None, "none", "sum"):
         return usual(values, **how)
@@ -126,7 +131,7 @@ def _reduce(usual: Callable[..., Any], values: Any, **how: Any) -> Any:
 
 def _mask(usual: Callable[..., Any], values: Any, weights: Any, mask: Any, reduction: str) -> Any:
     """In Keras 2, the positions that are left weigh as much as all did."""
-    _replica.was_scalar = len(values.shape) == 0
+    _replica.was_scalar = _is_scalar(values)
     if not _is_part() or _replica.was_scalar or mask is None or reduction in ("none", "sum"):
         return usual(values, weights, mask, reduction)
     mask = tf.cast(mask, values.dtype)
@@ -143,7 +148,7 @@ def _count(usual: Callable[..., Any], values: Any) -> Any:
 
 def _update(usual: Callable[..., Any], mean: Any, values: Any, sample_weight: Any = None) -> Any:
     """In Keras 3, one number for a batch, such as an output's loss, counts once in all."""
-    if _is_part() and sample_weight is None and tf.is_tensor(values) and values.shape.rank == 0:
+    if _is_part() and sample_weight is None and _is_scalar(values):
         values = tf.where(_replica.share > 0, values, tf.zeros_like(values))
         sample_weight = tf.cast(_replica.share, mean.dtype)
     return usual(mean, values, sample_weight)
@@ -158,7 +163,7 @@ def _function_of(metric: Any) -> Any:
         status = tf.__internal__.autograph.control_status_ctx()
         function = tf.__internal__.autograph.tf_convert(usual, status, convert_by_default=False)
         values = function(*args, **kwargs)
-        if not tf.is_tensor(values) or values.shape.rank != 0:
+        if not _is_scalar(values):
             return values
         args = tf.nest.map_structure(_whole, args)
         with with_share(1.0, is_whole=True):
@@ -169,7 +174,12 @@ def _function_of(metric: Any) -> Any:
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     usual = getattr(owner, name)
-    setattr(owner, name, functools.wraps(usual)(lambda *a, **k: wrapper(usual, *a, **k)))
+
+    @functools.wraps(usual)
+    def in_a_step(*args: Any, **kwargs: Any) -> Any:
+        return usual(*args, **kwargs) if _replica.share is None else wrapper(usual, *args, **kwargs)
+
+    setattr(owner, name, in_a_step)
 
 
 @functools.cache
