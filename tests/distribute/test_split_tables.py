@@ -29,13 +29,6 @@ from tests.distribute.training import on_path
 from tests.support import assert_close, assert_same, keras, keras_3_only
 from tf_sparse_optim._table import initial
 
-
-@pytest.fixture(scope="module")
-def two():
-    with cluster_of(2) as workers:
-        yield workers
-
-
 NAMES = [name for name in OPTIMIZERS if name != "stock"]
 
 

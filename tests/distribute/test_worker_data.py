@@ -13,12 +13,6 @@ from tests.support import KERAS_3, assert_close, keras
 X, Y = np.arange(37) * 7 % ROWS, np.float32(np.arange(37) % 3 == 0)
 
 
-@pytest.fixture(scope="module")
-def two():
-    with cluster_of(2) as workers:
-        yield workers
-
-
 def built(is_cluster=True, width=4, **options):
     """At width 1 its table is mirrored."""
     draw = keras.initializers.RandomNormal(0, 0.5, seed=1)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tf_sparse_optim as tso
-from tests.distribute.ranking import ROWS, cluster_of, on_all, strategy
+from tests.distribute.ranking import ROWS, on_all, strategy
 from tests.support import KERAS_3, assert_close, keras
 
 # In batches of 4: uneven padding, a worker with only padding, and a worker with no example.
@@ -37,12 +37,6 @@ if KERAS_3:
         "mask": True,
     }
     CASES["outside"] = lambda: {"loss": "mse", "metrics": [keras.metrics.RootMeanSquaredError()]}
-
-
-@pytest.fixture(scope="module")
-def two():
-    with cluster_of(2) as workers:
-        yield workers
 
 
 def trained(is_cluster, weights=None, mask=False, outputs=1, **options):
